@@ -1,0 +1,40 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* KHide: the hooks that the rest of Xen calls. */
+
+#ifndef __ASM_X86_KHIDE_H__
+#define __ASM_X86_KHIDE_H__
+
+#include <xen/sched.h>
+#include <asm/p2m.h>
+#include <public/hvm/khide.h>
+
+/* Constant false without CONFIG_KHIDE, so guarded calls need no stubs. */
+static inline bool khide_enabled(const struct domain *d)
+{
+    return IS_ENABLED(CONFIG_KHIDE) && is_hvm_domain(d) &&
+           unlikely(d->arch.hvm.khide);
+}
+
+long khide_op(XEN_GUEST_HANDLE_PARAM(void) arg);
+
+/* The rest is for domains with khide_enabled(). */
+
+int khide_relinquish(struct domain *d);
+void khide_destroy(struct domain *d);
+
+/* Logs that KHide rules out @feature, and returns the error for it. */
+int khide_refuse(const struct domain *d, const char *feature);
+
+/* Both return false if the address is not hidden. */
+bool khide_handle_fault(paddr_t gpa, struct npfec npfec);
+bool khide_fetch(const struct domain *d, paddr_t gpa, void *buf,
+                 unsigned int size);
+
+/* Is any of this range hidden?  Needs the host p2m lock. */
+bool khide_pins(const struct domain *d, gfn_t gfn, unsigned int order);
+
+/* Repeats a change of the host p2m in the view. */
+int khide_mirror(struct domain *d, gfn_t gfn, mfn_t mfn, unsigned int order,
+                 p2m_type_t t, p2m_access_t a);
+
+#endif /* __ASM_X86_KHIDE_H__ */

@@ -1,0 +1,174 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* A protected domain's life: enabled, sealed in time, and torn down. */
+
+#include <xen/event.h>
+#include <xen/param.h>
+#include <asm/altp2m.h>
+#include <asm/hvm/nestedhvm.h>
+#include <asm/hvm/vmx/vmx.h>
+#include <public/sched.h>
+
+#include "private.h"
+
+/* Seconds that a guest may run before it has sealed its code. */
+static unsigned int __read_mostly opt_khide_deadline = 300;
+integer_runtime_param("khide-deadline", opt_khide_deadline);
+
+unsigned int khide_host_support(void)
+{
+    if ( !hvm_enabled || !cpu_has_vmx )
+        return XEN_KHIDE_HOST_no_vmx;
+
+    if ( !hvm_hap_supported() )
+        return XEN_KHIDE_HOST_no_hap;
+
+    if ( !cpu_has_vmx_ept_exec_only_supported )
+        return XEN_KHIDE_HOST_no_exec_only;
+
+    return hvm_altp2m_supported() ? XEN_KHIDE_HOST_ready
+                                  : XEN_KHIDE_HOST_no_altp2m;
+}
+
+int khide_refuse(const struct domain *d, const char *feature)
+{
+    printk(XENLOG_G_WARNING "%pd: KHide rules out %s\n", d, feature);
+
+    return -EOPNOTSUPP;
+}
+
+/* It ticks so that time spent paused does not count. */
+static void cf_check deadline_tick(void *data)
+{
+    struct domain *d = data;
+    struct khide_domain *khide = khide_of(d);
+
+    if ( ACCESS_ONCE(khide->status.state) == XEN_KHIDE_STATE_sealed )
+        return;
+
+    if ( !d->controller_pause_count && !d->is_shutting_down &&
+         ++khide->seconds_unsealed > opt_khide_deadline )
+    {
+        printk(XENLOG_G_ERR
+               "%pd: KHide: stopped, its kernel did not seal its code within %u s; "
+               "boot a kernel with KHide, or raise khide-deadline\n",
+               d, opt_khide_deadline);
+        /* Not a crash, which on_crash = "restart" would turn into a loop. */
+        domain_shutdown(d, SHUTDOWN_poweroff);
+    }
+
+    set_timer(&khide->deadline, NOW() + SECONDS(1));
+}
+
+static int check_domain(const struct domain *d)
+{
+    if ( khide_host_support() != XEN_KHIDE_HOST_ready )
+        return -ENODEV;
+
+    if ( !is_hvm_domain(d) || !hap_enabled(d) )
+        return khide_refuse(d, "PV and shadow paging");
+
+    if ( nestedhvm_enabled(d) )
+        return khide_refuse(d, "nested HVM");
+
+    if ( d->arch.hvm.params[HVM_PARAM_ALTP2M] )
+        return khide_refuse(d, "other uses of altp2m");
+
+    if ( d->vm_event_monitor )
+        return khide_refuse(d, "vm_event");
+
+    /* The view starts empty, and so must the p2m that it mirrors. */
+    if ( d->is_dying || d->creation_finished || altp2m_active(d) ||
+         !d->vcpu[d->max_vcpus - 1] || p2m_get_hostp2m(d)->max_mapped_pfn )
+        return -EBUSY;
+
+    return 0;
+}
+
+int khide_enable(struct domain *d, uint64_t allowance)
+{
+    struct khide_domain *khide;
+    struct vcpu *v;
+    int rc;
+
+    if ( allowance > XEN_KHIDE_MAX_ALLOWANCE )
+        return -E2BIG;
+
+    khide = xzalloc(struct khide_domain);
+    if ( !khide )
+        return -ENOMEM;
+
+    /* Keeps out a second enable, unpausing and destruction. */
+    if ( !domctl_lock_acquire() )
+    {
+        xfree(khide);
+        return -ERESTART;
+    }
+
+    rc = check_domain(d) ?: p2m_init_altp2m_by_id(d, 0);
+    if ( rc )
+    {
+        xfree(khide);
+        goto out;
+    }
+
+    spin_lock_init(&khide->lock);
+    khide->view = d->arch.altp2m_p2m[0];
+    khide->extents = RB_ROOT;
+    khide->status.state = XEN_KHIDE_STATE_waiting;
+    khide->status.allowance = allowance;
+    init_timer(&khide->deadline, deadline_tick, d, smp_processor_id());
+
+    smp_wmb();
+    d->arch.hvm.khide = khide;
+    d->arch.altp2m_active = true;
+    for_each_vcpu ( d, v )
+        altp2m_vcpu_initialise(v);
+
+    set_timer(&khide->deadline, NOW() + SECONDS(1));
+
+ out:
+    domctl_lock_release();
+
+    return rc;
+}
+
+int khide_seal(struct domain *d)
+{
+    struct xen_khide_status *status = &khide_of(d)->status;
+
+    if ( !status->hidden_pages )
+        return -ENOENT;
+
+    status->state = XEN_KHIDE_STATE_sealed;
+
+    return 0;
+}
+
+int khide_relinquish(struct domain *d)
+{
+    struct khide_domain *khide = khide_of(d);
+    struct khide_extent *extent;
+    int rc = 0;
+
+    if ( !spin_trylock(&khide->lock) )
+        return -ERESTART;
+
+    kill_timer(&khide->deadline);
+    khide_detach_view(d);
+
+    while ( !rc && (extent = khide_next_extent(d, 0)) )
+    {
+        khide_discard(d, extent);
+        if ( hypercall_preempt_check() )
+            rc = -ERESTART;
+    }
+
+    spin_unlock(&khide->lock);
+
+    return rc;
+}
+
+void khide_destroy(struct domain *d)
+{
+    XFREE(d->arch.hvm.khide);
+}

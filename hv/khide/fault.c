@@ -1,0 +1,114 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* What happens when the guest touches hidden code. */
+
+#include <xen/domain_page.h>
+#include <asm/hvm/emulate.h>
+#include <asm/hvm/hvm.h>
+
+#include "private.h"
+
+static void count(uint64_t *counter)
+{
+    (void)arch_fetch_and_add(counter, 1);
+}
+
+/* Once a second per domain; the counters have the rest. */
+static void report(const char *what)
+{
+    struct khide_domain *khide = khide_of(current->domain);
+    s_time_t now = NOW(), next = read_atomic(&khide->next_report);
+
+    if ( now >= next &&
+         cmpxchg(&khide->next_report, next, now + SECONDS(1)) == next )
+        gprintk(XENLOG_WARNING, "KHide: blocked %s hidden code, from %016lx\n",
+                what, guest_cpu_user_regs()->rip);
+}
+
+/*
+ * Not #PF: the guest's own tables allow the access, so it would take the fault
+ * for a spurious one and try again for ever.
+ */
+static void refuse(uint64_t *counter, const char *what)
+{
+    count(counter);
+    report(what);
+    hvm_inject_hw_exception(TRAP_gp_fault, 0);
+}
+
+/*
+ * The emulator takes its data from the host p2m, where the shadow is.  Unlike
+ * hvm_emulate_one_insn(), this never logs the bytes of the instruction.
+ */
+static bool emulate_read(void)
+{
+    struct hvm_emulate_ctxt ctxt;
+
+    hvm_emulate_init_once(&ctxt, NULL, guest_cpu_user_regs());
+
+    switch ( hvm_emulate_one(&ctxt, VIO_no_completion) )
+    {
+    case X86EMUL_OKAY:
+    case X86EMUL_RETRY:
+        break;
+
+    case X86EMUL_EXCEPTION:
+        hvm_inject_event(&ctxt.ctxt.event);
+        break;
+
+    default:
+        return false;
+    }
+
+    hvm_emulate_writeback(&ctxt);
+
+    return true;
+}
+
+bool khide_handle_fault(paddr_t gpa, struct npfec npfec)
+{
+    struct vcpu *curr = current;
+    struct xen_khide_status *status = &khide_of(curr->domain)->status;
+    const struct khide_extent *extent =
+        khide_find_extent(curr->domain, PFN_DOWN(gpa));
+
+    if ( !extent )
+        return false;
+
+    /* A page walk or event delivery is no instruction to emulate. */
+    if ( npfec.kind != npfec_kind_with_gla || hvm_event_pending(curr) )
+        refuse(&status->refused_other, "an implicit access to");
+    else if ( npfec.write_access )
+        refuse(&status->refused_writes, "a write to");
+    else
+    {
+        if ( !khide_is_data(extent->data, extent->desc.nr_data,
+                            khide_offset(extent, gpa)) )
+            report("a read of");
+
+        if ( emulate_read() )
+            count(&status->emulated_reads);
+        else
+            refuse(&status->refused_other, "an unemulated read of");
+    }
+
+    return true;
+}
+
+bool khide_fetch(const struct domain *d, paddr_t gpa, void *buf,
+                 unsigned int size)
+{
+    const struct khide_extent *extent = khide_find_extent(d, PFN_DOWN(gpa));
+    const void *code;
+
+    ASSERT(d == current->domain && PAGE_OFFSET(gpa) + size <= PAGE_SIZE);
+
+    if ( !extent )
+        return false;
+
+    code = __map_domain_page(
+        extent->pages[PFN_DOWN(khide_offset(extent, gpa))].code);
+    memcpy(buf, code + PAGE_OFFSET(gpa), size);
+    unmap_domain_page(code);
+
+    return true;
+}

@@ -1,0 +1,131 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* HVMOP_khide: who may call what, and under which locks. */
+
+#include <xen/guest_access.h>
+#include <xsm/xsm.h>
+
+#include "private.h"
+
+static int check_caller(struct domain *d, unsigned int cmd)
+{
+    if ( d == current->domain )
+        return cmd < XEN_KHIDE_host ? 0 : -EPERM;
+
+    return xsm_hvm_param_altp2mhvm(XSM_PRIV, d);
+}
+
+static int run_paused(struct domain *d, struct xen_khide_op *op)
+{
+    switch ( op->cmd )
+    {
+    case XEN_KHIDE_hide:
+        return khide_hide(d, &op->u.hide);
+
+    case XEN_KHIDE_release:
+        return khide_release(d, op->u.value);
+
+    case XEN_KHIDE_seal:
+        return khide_seal(d);
+
+    case XEN_KHIDE_patch:
+        return khide_patch(d, &op->u.patches);
+
+    case XEN_KHIDE_export:
+        return khide_export(d, &op->u.exported);
+    }
+
+    return -EOPNOTSUPP;
+}
+
+static int run(struct domain *d, struct xen_khide_op *op)
+{
+    struct khide_domain *khide = khide_enabled(d) ? khide_of(d) : NULL;
+    int rc;
+
+    if ( op->cmd == XEN_KHIDE_enable )
+        return khide_enable(d, op->u.value);
+
+    if ( op->cmd == XEN_KHIDE_status )
+    {
+        memset(&op->u, 0, sizeof(op->u));
+        if ( khide )
+            op->u.status = khide->status;
+        return 0;
+    }
+
+    if ( !khide )
+        return -ENODEV;
+
+    if ( op->cmd == XEN_KHIDE_report )
+    {
+        write_atomic(&khide->status.readable_pages, op->u.value);
+        return 0;
+    }
+
+    /* Never spin: the holder may be waiting for this vCPU to pause. */
+    if ( !spin_trylock(&khide->lock) )
+        return -ERESTART;
+
+    rc = d->is_dying ? -ESRCH : domain_pause_except_self(d);
+    if ( !rc )
+    {
+        rc = run_paused(d, op);
+        domain_unpause_except_self(d);
+    }
+
+    spin_unlock(&khide->lock);
+
+    return rc;
+}
+
+static bool has_output(unsigned int cmd)
+{
+    return cmd == XEN_KHIDE_status || cmd == XEN_KHIDE_patch ||
+           cmd == XEN_KHIDE_host || cmd == XEN_KHIDE_export;
+}
+
+long khide_op(XEN_GUEST_HANDLE_PARAM(void) arg)
+{
+    struct xen_khide_op op;
+    struct domain *d;
+    int rc;
+
+    BUILD_BUG_ON(sizeof(op) != 128 || KHIDE_PAGE_SIZE != PAGE_SIZE);
+
+#ifdef CONFIG_COMPAT
+    if ( current->hcall_compat )
+        return -EOPNOTSUPP;
+#endif
+
+    if ( copy_from_guest(&op, arg, 1) )
+        return -EFAULT;
+
+    if ( op.version != XEN_KHIDE_VERSION )
+        return -EACCES;
+
+    if ( op.pad )
+        return -EINVAL;
+
+    if ( op.cmd == XEN_KHIDE_host )
+    {
+        if ( !is_control_domain(current->domain) )
+            return -EPERM;
+
+        op.u.value = khide_host_support();
+        rc = 0;
+    }
+    else
+    {
+        d = rcu_lock_domain_by_any_id(op.domid);
+        if ( !d )
+            return -ESRCH;
+
+        rc = check_caller(d, op.cmd) ?: run(d, &op);
+        rcu_unlock_domain(d);
+    }
+
+    if ( rc != -ERESTART && has_output(op.cmd) && copy_to_guest(arg, &op, 1) )
+        rc = -EFAULT;
+
+    return rc;
+}

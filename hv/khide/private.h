@@ -1,0 +1,81 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * KHide keeps a guest's code in frames that belong to no domain.  Only the
+ * altp2m view that the guest runs in maps them, execute-only.  The host p2m,
+ * through which Xen, other domains and devices reach guest memory, keeps the
+ * guest's own frame, overwritten with the shadow.
+ *
+ * Locking: an operation holds khide_domain.lock and has every other vCPU of
+ * the guest paused, so the guest's faults and fetches need no lock at all.
+ * The tree of extents and the view change under the host p2m lock as well.
+ */
+
+#ifndef __KHIDE_PRIVATE_H__
+#define __KHIDE_PRIVATE_H__
+
+#include <xen/rbtree.h>
+#include <xen/timer.h>
+#include <asm/khide.h>
+
+#include "policy.h"
+
+struct khide_page {
+    struct page_info *code;
+    /* The guest's frame.  Our reference keeps PoD from reclaiming it. */
+    struct page_info *shadow;
+};
+
+struct khide_extent {
+    struct rb_node node;
+    struct xen_khide_extent desc;
+    struct xen_khide_site *sites;
+    struct xen_khide_data *data;
+    unsigned int data_bytes;
+    struct khide_page pages[];
+};
+
+struct khide_domain {
+    spinlock_t lock;
+    struct p2m_domain *view;        /* NULL once the domain is dying */
+    struct rb_root extents;
+    struct xen_khide_status status;
+
+    struct timer deadline;
+    unsigned int seconds_unsealed;
+
+    s_time_t next_report;
+};
+
+static inline struct khide_domain *khide_of(const struct domain *d)
+{
+    return d->arch.hvm.khide;
+}
+
+static inline uint32_t khide_offset(const struct khide_extent *extent,
+                                    paddr_t gpa)
+{
+    return gpa - pfn_to_paddr(extent->desc.gfn);
+}
+
+/* domain.c */
+unsigned int khide_host_support(void);
+int khide_enable(struct domain *d, uint64_t allowance);
+int khide_seal(struct domain *d);
+
+/* extent.c */
+int khide_hide(struct domain *d, const struct xen_khide_hide *hide);
+int khide_release(struct domain *d, uint64_t gfn);
+int khide_export(const struct domain *d, struct xen_khide_export *out);
+void khide_discard(struct domain *d, struct khide_extent *extent);
+
+/* patch.c */
+int khide_patch(struct domain *d, struct xen_khide_patches *patches);
+
+/* view.c */
+struct khide_extent *khide_next_extent(const struct domain *d, uint64_t gfn);
+struct khide_extent *khide_find_extent(const struct domain *d, uint64_t gfn);
+int khide_map(struct domain *d, struct khide_extent *extent, bool superpage);
+void khide_unmap(struct domain *d, struct khide_extent *extent);
+void khide_detach_view(struct domain *d);
+
+#endif /* __KHIDE_PRIVATE_H__ */

@@ -1,0 +1,143 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * KHide: execute-only guest code.  docs/khide-abi.md is the manual.
+ *
+ * Xen, the toolstack and Linux all compile this file, so it includes nothing
+ * and passes buffers as plain 64-bit virtual addresses.
+ */
+
+#ifndef __XEN_PUBLIC_HVM_KHIDE_H__
+#define __XEN_PUBLIC_HVM_KHIDE_H__
+
+/* Far above upstream's sub-ops.  arg: struct xen_khide_op. */
+#define HVMOP_khide 0x4b48
+
+#define XEN_KHIDE_VERSION 1
+
+#define XEN_KHIDE_MAX_EXTENT_PAGES 512
+#define XEN_KHIDE_MAX_EXTENT_SITES 131072
+#define XEN_KHIDE_MAX_EXTENT_DATA  256
+#define XEN_KHIDE_MAX_DATA_BYTES   4096         /* per domain */
+#define XEN_KHIDE_MAX_PATCHES      256          /* per call */
+#define XEN_KHIDE_MAX_ALLOWANCE    (1UL << 30)  /* bytes per domain */
+
+/* What a read of hidden code returns: NOP. */
+#define XEN_KHIDE_SHADOW_BYTE 0x90
+
+#define XEN_KHIDE_NO_GFN (~(uint64_t)0)
+
+/* One instruction that may change after it is hidden. */
+struct xen_khide_site {
+    uint32_t offset;    /* from the start of the extent */
+#define XEN_KHIDE_SITE_jump2 1  /* 2 bytes: nop, branch to the fixed target */
+#define XEN_KHIDE_SITE_jump5 2  /* 5 bytes: nop, branch to the fixed target */
+#define XEN_KHIDE_SITE_call  3  /* 5 bytes: nop, branch (a call), zero */
+#define XEN_KHIDE_SITE_tail  4  /* 5 bytes: branch (a jump), return */
+    uint32_t kind;
+    int32_t distance;   /* jumps: target minus site; otherwise 0 */
+};
+
+/* Bytes that reads still return. */
+struct xen_khide_data {
+    uint32_t offset;
+    uint32_t size;
+};
+
+/* Consecutive guest frames of code. */
+struct xen_khide_extent {
+    uint64_t gfn;
+    /*
+     * The frames that hold the code just before and after, or
+     * XEN_KHIDE_NO_GFN.  A site may run over into the next extent only if
+     * the two name each other.
+     */
+    uint64_t prev_gfn;
+    uint64_t next_gfn;
+    uint32_t nr_pages;
+#define XEN_KHIDE_transient (1U << 0)   /* may be released */
+    uint32_t flags;
+    uint32_t nr_sites;
+    uint32_t nr_data;
+};
+
+struct xen_khide_hide {
+    struct xen_khide_extent extent;
+    uint64_t sites;     /* struct xen_khide_site[], ascending */
+    uint64_t data;      /* struct xen_khide_data[], ascending */
+};
+
+struct xen_khide_export {
+    /*
+     * IN: gfn, where to start looking.  OUT: the first extent from there on.
+     * The buffers must have room for the largest extent.
+     */
+    struct xen_khide_hide hide;
+    uint64_t code;
+};
+
+struct xen_khide_patch {
+    uint64_t gpa;       /* of the site */
+#define XEN_KHIDE_FORM_nop    1
+#define XEN_KHIDE_FORM_branch 2
+#define XEN_KHIDE_FORM_zero   3 /* clear %eax */
+#define XEN_KHIDE_FORM_return 4
+    uint32_t form;
+    int32_t distance;   /* branch: target minus site; otherwise 0 */
+};
+
+struct xen_khide_patches {
+    uint64_t patches;   /* struct xen_khide_patch[] */
+    uint32_t nr;
+    uint32_t done;      /* OUT: how many were applied */
+};
+
+struct xen_khide_status {
+#define XEN_KHIDE_STATE_off     0
+#define XEN_KHIDE_STATE_waiting 1   /* enabled, and not sealed yet */
+#define XEN_KHIDE_STATE_sealed  2
+    uint64_t state;
+    uint64_t allowance;         /* bytes of Xen's memory that it may use */
+    uint64_t memory;            /* bytes in use */
+    uint64_t hidden_pages;
+    uint64_t data_bytes;
+    uint64_t sites;
+    uint64_t emulated_reads;
+    uint64_t refused_writes;
+    uint64_t refused_other;     /* page walks, event delivery, odd opcodes */
+    uint64_t patches;
+    uint64_t readable_pages;    /* as the guest last reported */
+};
+
+#define XEN_KHIDE_HOST_ready        0
+#define XEN_KHIDE_HOST_no_vmx       1
+#define XEN_KHIDE_HOST_no_hap       2
+#define XEN_KHIDE_HOST_no_exec_only 3
+#define XEN_KHIDE_HOST_no_altp2m    4
+
+struct xen_khide_op {
+    uint16_t version;
+    /* For the guest itself, and for the toolstack. */
+#define XEN_KHIDE_status  1     /* OUT u.status */
+#define XEN_KHIDE_hide    2     /* IN u.hide */
+#define XEN_KHIDE_release 3     /* IN u.value: a transient extent's gfn */
+#define XEN_KHIDE_seal    4
+#define XEN_KHIDE_patch   5     /* IN/OUT u.patches */
+#define XEN_KHIDE_report  6     /* IN u.value: readable executable pages */
+    /* For the toolstack alone. */
+#define XEN_KHIDE_host    64    /* OUT u.value: XEN_KHIDE_HOST_* */
+#define XEN_KHIDE_enable  65    /* IN u.value: the allowance */
+#define XEN_KHIDE_export  66    /* IN/OUT u.exported */
+    uint16_t cmd;
+    uint16_t domid;
+    uint16_t pad;               /* must be 0 */
+    union {
+        uint64_t value;
+        struct xen_khide_status status;
+        struct xen_khide_hide hide;
+        struct xen_khide_patches patches;
+        struct xen_khide_export exported;
+        uint64_t reserved[15];
+    } u;
+};
+
+#endif /* __XEN_PUBLIC_HVM_KHIDE_H__ */

@@ -1,0 +1,222 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * The execute view: a copy of the host p2m, but for the hidden frames.
+ *
+ * It follows every change at once.  altp2m's own lazy copying cannot serve: it
+ * keeps stale entries when a superpage changes, and takes its locks in the
+ * wrong order under populate-on-demand.  For that last reason the host p2m
+ * lock guards the view too.
+ */
+
+#include <xen/domain_page.h>
+
+#include "private.h"
+#include "../mm-locks.h"
+#include "../p2m.h"
+
+struct khide_extent *khide_next_extent(const struct domain *d, uint64_t gfn)
+{
+    struct rb_node *node = khide_of(d)->extents.rb_node;
+    struct khide_extent *best = NULL;
+
+    while ( node )
+    {
+        struct khide_extent *extent = rb_entry(node, struct khide_extent, node);
+
+        if ( gfn < extent->desc.gfn + extent->desc.nr_pages )
+        {
+            best = extent;
+            node = node->rb_left;
+        }
+        else
+            node = node->rb_right;
+    }
+
+    return best;
+}
+
+struct khide_extent *khide_find_extent(const struct domain *d, uint64_t gfn)
+{
+    struct khide_extent *extent = khide_next_extent(d, gfn);
+
+    if ( !extent || extent->desc.gfn > gfn )
+        return NULL;
+
+    /* Callers index the extent with an address that the guest chose. */
+    block_speculation();
+
+    return extent;
+}
+
+static void insert_extent(struct rb_root *root, struct khide_extent *extent)
+{
+    struct rb_node **link = &root->rb_node, *parent = NULL;
+
+    while ( *link )
+    {
+        parent = *link;
+        link = extent->desc.gfn <
+               rb_entry(parent, struct khide_extent, node)->desc.gfn
+               ? &parent->rb_left : &parent->rb_right;
+    }
+
+    rb_link_node(&extent->node, parent, link);
+    rb_insert_color(&extent->node, root);
+}
+
+bool khide_pins(const struct domain *d, gfn_t gfn, unsigned int order)
+{
+    const struct khide_extent *extent = khide_next_extent(d, gfn_x(gfn));
+
+    ASSERT(p2m_locked_by_me(p2m_get_hostp2m(d)));
+
+    return extent && extent->desc.gfn < gfn_x(gfn) + (1UL << order);
+}
+
+int khide_mirror(struct domain *d, gfn_t gfn, mfn_t mfn, unsigned int order,
+                 p2m_type_t t, p2m_access_t a)
+{
+    struct p2m_domain *view = khide_of(d)->view;
+    int rc = view ? view->set_entry(view, gfn, mfn, order, t, a, -1) : 0;
+
+    /* The guest must not run on with a frame that it no longer has. */
+    if ( rc )
+    {
+        printk(XENLOG_G_ERR
+               "%pd: KHide: cannot update the view (%d): raise shadow_memory\n",
+               d, rc);
+        domain_crash(d);
+    }
+
+    return rc;
+}
+
+void khide_detach_view(struct domain *d)
+{
+    struct p2m_domain *host = p2m_get_hostp2m(d);
+
+    p2m_lock(host);
+    khide_of(d)->view = NULL;
+    p2m_unlock(host);
+}
+
+/* Takes a plain RAM frame from the guest, and makes it read-only. */
+static int claim_frame(struct domain *d, gfn_t gfn, struct khide_page *page)
+{
+    struct p2m_domain *host = p2m_get_hostp2m(d);
+    struct page_info *pg;
+    p2m_access_t a;
+    p2m_type_t t;
+    mfn_t mfn;
+
+    if ( gfn_x(gfn) > host->max_mapped_pfn )
+        return -EINVAL;
+
+    mfn = host->get_entry(host, gfn, &t, &a, P2M_ALLOC, NULL, NULL);
+    if ( (t != p2m_ram_rw && t != p2m_ram_logdirty) || !mfn_valid(mfn) )
+        return -EINVAL;
+
+    pg = mfn_to_page(mfn);
+    if ( is_special_page(pg) || !get_page(pg, d) )
+        return -EINVAL;
+
+    page->shadow = pg;
+
+    return p2m_set_entry(host, gfn, mfn, PAGE_ORDER_4K, p2m_ram_ro,
+                         host->default_access);
+}
+
+/* Through the mirror this takes the code out of the view, too. */
+static void return_frames(struct domain *d, struct khide_extent *extent)
+{
+    struct p2m_domain *host = p2m_get_hostp2m(d);
+    unsigned int i;
+
+    for ( i = 0; i < extent->desc.nr_pages && extent->pages[i].shadow; i++ )
+    {
+        unsigned long gfn = extent->desc.gfn + i;
+
+        if ( !d->is_dying )
+        {
+            if ( p2m_set_entry(host, _gfn(gfn),
+                               page_to_mfn(extent->pages[i].shadow),
+                               PAGE_ORDER_4K, p2m_ram_rw,
+                               host->default_access) )
+                domain_crash(d);
+            paging_mark_pfn_dirty(d, _pfn(gfn));
+        }
+
+        put_page(extent->pages[i].shadow);
+        extent->pages[i].shadow = NULL;
+    }
+}
+
+static void move_code(struct domain *d, const struct khide_extent *extent)
+{
+    unsigned int i;
+
+    for ( i = 0; i < extent->desc.nr_pages; i++ )
+    {
+        void *code = __map_domain_page(extent->pages[i].code);
+        void *shadow = __map_domain_page(extent->pages[i].shadow);
+
+        copy_page(code, shadow);
+        khide_make_shadow(shadow, code, i * PAGE_SIZE, extent->data,
+                          extent->desc.nr_data);
+        paging_mark_pfn_dirty(d, _pfn(extent->desc.gfn + i));
+
+        unmap_domain_page(shadow);
+        unmap_domain_page(code);
+    }
+}
+
+int khide_map(struct domain *d, struct khide_extent *extent, bool superpage)
+{
+    struct p2m_domain *host = p2m_get_hostp2m(d);
+    const struct khide_extent *next;
+    unsigned int order = superpage ? PAGE_ORDER_2M : PAGE_ORDER_4K;
+    unsigned int i, nr = extent->desc.nr_pages;
+    gfn_t gfn = _gfn(extent->desc.gfn);
+    int rc = 0;
+
+    p2m_lock(host);
+
+    next = khide_next_extent(d, gfn_x(gfn));
+    if ( next && next->desc.gfn < gfn_x(gfn) + nr )
+        rc = -EEXIST;
+
+    for ( i = 0; !rc && i < nr; i++ )
+        rc = claim_frame(d, gfn_add(gfn, i), &extent->pages[i]);
+
+    for ( i = 0; !rc && i < nr; i += 1U << order )
+        rc = khide_mirror(d, gfn_add(gfn, i),
+                          page_to_mfn(extent->pages[i].code), order,
+                          p2m_ram_ro, p2m_access_x);
+
+    if ( rc )
+        return_frames(d, extent);
+    else
+    {
+        move_code(d, extent);
+        /* From here on khide_pins() freezes these entries in both p2ms. */
+        insert_extent(&khide_of(d)->extents, extent);
+    }
+
+    p2m_unlock(host);
+
+    return rc;
+}
+
+void khide_unmap(struct domain *d, struct khide_extent *extent)
+{
+    struct p2m_domain *host = p2m_get_hostp2m(d);
+    unsigned int i;
+
+    for ( i = 0; !d->is_dying && i < extent->desc.nr_pages; i++ )
+        clear_domain_page(page_to_mfn(extent->pages[i].shadow));
+
+    p2m_lock(host);
+    rb_erase(&extent->node, &khide_of(d)->extents);
+    return_frames(d, extent);
+    p2m_unlock(host);
+}
