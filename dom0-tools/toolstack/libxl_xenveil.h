@@ -1,0 +1,68 @@
+/* SPDX-License-Identifier: LGPL-2.1-only */
+/*
+ * xenveil in libxl.  The settings are "xenveil.KEY=VALUE" strings in
+ * b_info->extra: a new IDL field would change the size of libxl's structures,
+ * and break a libvirt that was built against stock libxl.
+ */
+
+#ifndef LIBXL_XENVEIL_H
+#define LIBXL_XENVEIL_H
+
+#define LIBXL__XENVEIL_PREFIX "xenveil."
+
+/* The name of the layout record among a domain's userdata. */
+#define LIBXL__XENVEIL_LAYOUT "xenveil-layout"
+
+/* Mandatory, so that stock libxl refuses the stream. */
+#define REC_TYPE_XENVEIL 0x78760001U
+
+typedef struct {
+    bool kaslr;
+    bool khide;
+    uint64_t khide_memkb;
+} libxl__xenveil_settings;
+
+struct xc_dom_image;
+
+/* libxl_xenveil_config.c */
+
+_hidden bool libxl__xenveil_is_setting(const char *arg);
+
+/* Skips faulty settings: libxl__xenveil_check() is what refuses them. */
+_hidden libxl__xenveil_settings libxl__xenveil_settings_of(
+    libxl__gc *gc, const libxl_domain_build_info *info);
+
+/* Can this host give the guest what it asks for? */
+_hidden int libxl__xenveil_check(libxl__gc *gc,
+                                 const libxl__domain_create_state *dcs);
+
+/* libxl_xenveil_build.c */
+
+_hidden int libxl__xenveil_enable(libxl__gc *gc, uint32_t domid,
+                                  const libxl_domain_build_info *info);
+_hidden int libxl__xenveil_parse_image(libxl__gc *gc, uint32_t domid,
+                                       const libxl_domain_build_info *info,
+                                       struct xc_dom_image *dom);
+_hidden int libxl__xenveil_store_layout(libxl__gc *gc, uint32_t domid,
+                                        const void *record, int size);
+_hidden int libxl__xenveil_load_kernel(libxl__gc *gc, uint32_t domid,
+                                       const libxl_domain_build_info *info,
+                                       struct xc_dom_image *dom);
+
+/* libxl_xenveil_stream.c */
+
+_hidden int libxl__xenveil_begin_save(libxl__gc *gc,
+                                      const libxl__domain_save_state *dss);
+
+/* *length is 0 for a guest that has no protection.  The caller frees *body. */
+_hidden int libxl__xenveil_save(libxl__gc *gc, uint32_t domid, void **body,
+                                uint32_t *length);
+_hidden int libxl__xenveil_restore(libxl__gc *gc,
+                                   libxl__domain_create_state *dcs,
+                                   const void *body, uint32_t length);
+
+/* Did the stream bring all that the config asks for? */
+_hidden int libxl__xenveil_end_restore(libxl__gc *gc,
+                                       const libxl__domain_create_state *dcs);
+
+#endif /* LIBXL_XENVEIL_H */

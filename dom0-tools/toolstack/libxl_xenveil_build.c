@@ -1,0 +1,77 @@
+/* SPDX-License-Identifier: LGPL-2.1-only */
+/* Puts xenveil's settings in force while a domain is built. */
+
+#include "libxl_osdeps.h" /* must come before any other headers */
+
+#include "libxl_internal.h"
+#include "libxl_xenveil.h"
+
+#include <xenguest_xenveil.h>
+
+static int refuse(libxl__gc *gc, uint32_t domid, const char *complaint)
+{
+    LOGD(ERROR, domid, "xenveil: %s", complaint);
+
+    return ERROR_INVAL;
+}
+
+int libxl__xenveil_enable(libxl__gc *gc, uint32_t domid,
+                          const libxl_domain_build_info *info)
+{
+    libxl__xenveil_settings settings = libxl__xenveil_settings_of(gc, info);
+    struct xen_khide_op op = { .u.value = settings.khide_memkb << 10 };
+
+    if (!settings.khide || !xc_khide_op(CTX->xch, domid, XEN_KHIDE_enable, &op))
+        return 0;
+
+    LOGED(ERROR, domid, "xenveil: Xen did not enable KHide (see xl dmesg)");
+
+    return ERROR_FAIL;
+}
+
+int libxl__xenveil_parse_image(libxl__gc *gc, uint32_t domid,
+                               const libxl_domain_build_info *info,
+                               struct xc_dom_image *dom)
+{
+    libxl__xenveil_settings settings = libxl__xenveil_settings_of(gc, info);
+    const char *complaint;
+
+    if (!settings.kaslr && !settings.khide)
+        return xc_dom_parse_image(dom);
+
+    complaint = xc_dom_xenveil_parse(dom, settings.kaslr, settings.khide);
+
+    return complaint ? refuse(gc, domid, complaint) : 0;
+}
+
+/* Userdata is root-only, and goes away with the domain. */
+int libxl__xenveil_store_layout(libxl__gc *gc, uint32_t domid,
+                                const void *record, int size)
+{
+    libxl__flock *lock = libxl__lock_domain_userdata(gc, domid);
+    int rc;
+
+    if (!lock)
+        return ERROR_LOCK_FAIL;
+
+    rc = libxl__userdata_store(gc, domid, LIBXL__XENVEIL_LAYOUT, record, size);
+    libxl__unlock_file(lock);
+
+    return rc;
+}
+
+int libxl__xenveil_load_kernel(libxl__gc *gc, uint32_t domid,
+                               const libxl_domain_build_info *info,
+                               struct xc_dom_image *dom)
+{
+    const char *complaint, *record;
+
+    if (!libxl__xenveil_settings_of(gc, info).kaslr)
+        return 0;
+
+    complaint = xc_dom_kaslr_load(dom, &record);
+    if (complaint)
+        return refuse(gc, domid, complaint);
+
+    return libxl__xenveil_store_layout(gc, domid, record, strlen(record));
+}

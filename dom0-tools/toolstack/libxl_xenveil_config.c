@@ -1,0 +1,175 @@
+/* SPDX-License-Identifier: LGPL-2.1-only */
+/* Reads xenveil's settings, and refuses what cannot be put in force. */
+
+#include "libxl_osdeps.h" /* must come before any other headers */
+
+#include "libxl_internal.h"
+#include "libxl_xenveil.h"
+
+#include <xenguest_xenveil.h>
+
+#define DEFAULT_KHIDE_MB 64
+#define MAX_KHIDE_MB     (XEN_KHIDE_MAX_ALLOWANCE >> 20)
+
+static const char *after(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) ? NULL : text + strlen(prefix);
+}
+
+bool libxl__xenveil_is_setting(const char *arg)
+{
+    return after(arg, LIBXL__XENVEIL_PREFIX);
+}
+
+/* Returns NULL, or what the setting should have been. */
+static const char *parse_setting(libxl__gc *gc, const char *setting,
+                                 libxl__xenveil_settings *out)
+{
+    const char *value;
+
+    if ((value = after(setting, "kaslr="))) {
+        if (strcmp(value, "off") && strcmp(value, "base"))
+            return "use kaslr = \"base\" or \"off\"";
+        out->kaslr = strcmp(value, "off");
+    } else if ((value = after(setting, "khide="))) {
+        if (strcmp(value, "0") && strcmp(value, "1"))
+            return "use khide = 1 or 0";
+        out->khide = strcmp(value, "0");
+    } else if ((value = after(setting, "khide_memory="))) {
+        char *end;
+        unsigned long mb = strtoul(value, &end, 10);
+
+        if (*end || mb < 1 || mb > MAX_KHIDE_MB)
+            return GCSPRINTF("use khide_memory = 1 to %lu (MiB)", MAX_KHIDE_MB);
+        out->khide_memkb = mb << 10;
+    } else {
+        return "the keys are kaslr, khide and khide_memory";
+    }
+
+    return NULL;
+}
+
+static const char *printable(libxl__gc *gc, const char *text)
+{
+    char *copy = libxl__strndup(gc, text, 60), *p;
+
+    for (p = copy; *p; p++)
+        if (*p < ' ' || *p > '~')
+            *p = '?';
+
+    return copy;
+}
+
+/* Returns NULL, or a complaint about the last faulty setting. */
+static const char *parse(libxl__gc *gc, const libxl_domain_build_info *info,
+                         libxl__xenveil_settings *out)
+{
+    const char *complaint = NULL;
+    char **arg;
+
+    *out = (libxl__xenveil_settings){ .khide_memkb = DEFAULT_KHIDE_MB << 10 };
+
+    for (arg = info->extra; arg && *arg; arg++) {
+        const char *setting = after(*arg, LIBXL__XENVEIL_PREFIX);
+        const char *remedy = setting ? parse_setting(gc, setting, out) : NULL;
+
+        if (remedy)
+            complaint = GCSPRINTF("unknown setting \"%s\"; %s",
+                                  printable(gc, setting), remedy);
+    }
+
+    if (!out->khide)
+        out->khide_memkb = 0;
+
+    return complaint;
+}
+
+libxl__xenveil_settings libxl__xenveil_settings_of(
+    libxl__gc *gc, const libxl_domain_build_info *info)
+{
+    libxl__xenveil_settings settings;
+
+    parse(gc, info, &settings);
+
+    return settings;
+}
+
+static const char *check_khide_host(libxl__gc *gc)
+{
+    struct xen_khide_op op = {};
+
+    if (xc_khide_op(CTX->xch, DOMID_SELF, XEN_KHIDE_host, &op))
+        return "the running Xen has no KHide, or one of another version; "
+               "boot the xenveil hypervisor that came with this toolstack";
+
+    switch (op.u.value) {
+    case XEN_KHIDE_HOST_ready:
+        return NULL;
+    case XEN_KHIDE_HOST_no_vmx:
+        return "khide needs Intel VT-x with EPT, as AMD's nested paging has no "
+               "execute-only pages; use an Intel host, or set khide = 0 "
+               "(kaslr still works)";
+    case XEN_KHIDE_HOST_no_hap:
+        return "khide needs EPT; remove hap=0 from Xen's command line, or set "
+               "khide = 0 (kaslr still works)";
+    case XEN_KHIDE_HOST_no_altp2m:
+        return "khide needs altp2m; add altp2m=1 to Xen's command line and "
+               "reboot the host";
+    default:
+        return "khide needs execute-only EPT entries, which this CPU lacks; "
+               "use another host, or set khide = 0 (kaslr still works)";
+    }
+}
+
+static const char *check_khide(libxl__gc *gc,
+                               const libxl__domain_create_state *dcs)
+{
+    const libxl_domain_config *config = dcs->guest_config;
+
+    if (!libxl_defbool_val(config->c_info.hap))
+        return "khide needs EPT; remove hap = 0 from the guest's config, and "
+               "hap=0 from Xen's command line";
+
+    if (libxl_defbool_val(config->b_info.nested_hvm))
+        return "khide cannot be combined with nestedhvm; turn one of them off";
+
+    if (config->b_info.altp2m != LIBXL_ALTP2M_MODE_DISABLED)
+        return "khide needs the guest's altp2m views for itself; remove the "
+               "altp2m key from the guest's config";
+
+    if (dcs->soft_reset)
+        return "khide cannot be combined with a soft reset; set "
+               "on_soft_reset = \"restart\"";
+
+    return check_khide_host(gc);
+}
+
+static const char *check(libxl__gc *gc, const libxl__domain_create_state *dcs)
+{
+    const libxl_domain_build_info *info = &dcs->guest_config->b_info;
+    libxl__xenveil_settings settings;
+    const char *complaint = parse(gc, info, &settings);
+
+    if (complaint || (!settings.kaslr && !settings.khide))
+        return complaint;
+
+    if (info->type != LIBXL_DOMAIN_TYPE_PVH ||
+        libxl_defbool_val(info->u.pvh.pvshim))
+        return GCSPRINTF("%s does not work for %s guests; set type = \"pvh\"%s",
+                         settings.kaslr ? "kaslr" : "khide",
+                         info->type == LIBXL_DOMAIN_TYPE_HVM ? "HVM" : "PV",
+                         info->type == LIBXL_DOMAIN_TYPE_PVH
+                         ? " without pvshim" : "");
+
+    return settings.khide ? check_khide(gc, dcs) : NULL;
+}
+
+int libxl__xenveil_check(libxl__gc *gc, const libxl__domain_create_state *dcs)
+{
+    const char *complaint = check(gc, dcs);
+
+    if (complaint)
+        LOG(ERROR, "xenveil: %s", complaint);
+
+    return complaint ? ERROR_INVAL : 0;
+}

@@ -1,0 +1,204 @@
+/* SPDX-License-Identifier: LGPL-2.1-only */
+/*
+ * The stream record that carries a guest's protection through save, restore
+ * and migration: a header, the layout record, and KHide's state.  libxenguest
+ * reads memory through foreign maps, so by itself it saves only the shadow.
+ */
+
+#include "libxl_osdeps.h" /* must come before any other headers */
+
+#include "libxl_internal.h"
+#include "libxl_xenveil.h"
+
+#include <xenguest_xenveil.h>
+
+#define RECORD_VERSION  1
+#define MAX_LAYOUT_SIZE (16U << 20)
+
+typedef struct {
+    uint32_t version;
+    uint32_t layout_size;
+    uint32_t khide_size;
+} record_header;
+
+/* What is in force for a domain. */
+typedef struct {
+    uint8_t *layout;
+    int layout_size;
+    struct xen_khide_status khide;
+} protection;
+
+static int find_protection(libxl__gc *gc, uint32_t domid, protection *out)
+{
+    struct xen_khide_op op = {};
+    int rc;
+
+    /* This toolstack also runs plain guests on stock Xen. */
+    if (xc_khide_op(CTX->xch, domid, XEN_KHIDE_status, &op) &&
+        errno != ENOSYS) {
+        LOGED(ERROR, domid, "xenveil: cannot read KHide's state");
+        return ERROR_FAIL;
+    }
+
+    *out = (protection){ .khide = op.u.status };
+    rc = libxl__userdata_retrieve(gc, domid, LIBXL__XENVEIL_LAYOUT,
+                                  &out->layout, &out->layout_size);
+    libxl__ptr_add(gc, out->layout);
+
+    return rc;
+}
+
+static bool is_protected(const protection *found)
+{
+    return found->layout_size || found->khide.state != XEN_KHIDE_STATE_off;
+}
+
+int libxl__xenveil_begin_save(libxl__gc *gc,
+                              const libxl__domain_save_state *dss)
+{
+    protection found;
+    struct stat st;
+    int rc = find_protection(gc, dss->domid, &found);
+
+    if (rc || !is_protected(&found))
+        return rc;
+
+    if (dss->checkpointed_stream != LIBXL_CHECKPOINTED_STREAM_NONE) {
+        LOGD(ERROR, dss->domid, "xenveil: Remus and COLO do not carry kaslr "
+             "or khide; use xl save or xl migrate");
+        return ERROR_INVAL;
+    }
+
+    if (fstat(dss->fd, &st) ||
+        (S_ISREG(st.st_mode) && (st.st_mode & 077) && fchmod(dss->fd, 0600))) {
+        LOGED(ERROR, dss->domid, "xenveil: the save file would hold the "
+              "guest's code and layout; save where it can have mode 0600");
+        return ERROR_FAIL;
+    }
+
+    return 0;
+}
+
+int libxl__xenveil_save(libxl__gc *gc, uint32_t domid, void **body,
+                        uint32_t *length)
+{
+    record_header header = { .version = RECORD_VERSION };
+    protection found;
+    void *khide = NULL;
+    size_t khide_size = 0;
+    uint8_t *out;
+    int rc = find_protection(gc, domid, &found);
+
+    *length = 0;
+    if (rc || !is_protected(&found))
+        return rc;
+
+    if (found.khide.state != XEN_KHIDE_STATE_off &&
+        xc_khide_save(CTX->xch, domid, &khide, &khide_size)) {
+        LOGED(ERROR, domid, "xenveil: cannot export the hidden code");
+        return ERROR_FAIL;
+    }
+
+    header.layout_size = found.layout_size;
+    header.khide_size = khide_size;
+    *length = sizeof(header) + header.layout_size + header.khide_size;
+    *body = out = libxl__malloc(NOGC, *length);
+
+    out = mempcpy(out, &header, sizeof(header));
+    if (found.layout_size)
+        out = mempcpy(out, found.layout, found.layout_size);
+    if (khide)
+        memcpy(out, khide, khide_size);
+    free(khide);
+
+    return 0;
+}
+
+static int restore_khide(libxl__gc *gc, uint32_t domid, const void *state,
+                         size_t size)
+{
+    if (!xc_khide_restore(CTX->xch, domid, state, size))
+        return 0;
+
+    if (errno == ENOSPC)
+        LOGD(ERROR, domid, "xenveil: the saved code exceeds khide_memory; "
+             "raise it in the config");
+    else
+        LOGED(ERROR, domid, "xenveil: the saved code cannot be hidden again; "
+              "check the host's free memory, and that the file is intact");
+
+    return ERROR_FAIL;
+}
+
+int libxl__xenveil_restore(libxl__gc *gc, libxl__domain_create_state *dcs,
+                           const void *body, uint32_t length)
+{
+    const uint32_t domid = dcs->guest_domid;
+    const uint8_t *layout;
+    record_header header = {};
+    int rc;
+
+    if (length >= sizeof(header))
+        memcpy(&header, body, sizeof(header));
+
+    if (header.version > RECORD_VERSION) {
+        LOGD(ERROR, domid, "xenveil: the guest was saved in format %"PRIu32
+             ", which is newer than this host's; upgrade xenveil here",
+             header.version);
+        return ERROR_FAIL;
+    }
+
+    if (!header.version || header.layout_size > MAX_LAYOUT_SIZE ||
+        length - sizeof(header) !=
+        (uint64_t)header.layout_size + header.khide_size) {
+        LOGD(ERROR, domid, "xenveil: the saved protection is corrupt; "
+             "restore from another copy");
+        return ERROR_FAIL;
+    }
+
+    if (header.khide_size &&
+        !libxl__xenveil_settings_of(gc, &dcs->guest_config->b_info).khide) {
+        LOGD(ERROR, domid, "xenveil: the guest was saved with its code "
+             "hidden; restore it with khide = 1");
+        return ERROR_INVAL;
+    }
+
+    layout = (const uint8_t *)body + sizeof(header);
+    rc = libxl__xenveil_store_layout(gc, domid, layout, header.layout_size);
+    if (rc || !header.khide_size)
+        return rc;
+
+    dcs->build_state.khide_restored = true;
+
+    return restore_khide(gc, domid, layout + header.layout_size,
+                         header.khide_size);
+}
+
+int libxl__xenveil_end_restore(libxl__gc *gc,
+                               const libxl__domain_create_state *dcs)
+{
+    libxl__xenveil_settings asked =
+        libxl__xenveil_settings_of(gc, &dcs->guest_config->b_info);
+    const char *missing = NULL;
+    protection found;
+    int rc;
+
+    if (!asked.kaslr && !asked.khide)
+        return 0;
+
+    rc = find_protection(gc, dcs->guest_domid, &found);
+    if (rc)
+        return rc;
+
+    if (asked.kaslr && !found.layout_size)
+        missing = "kaslr";
+    else if (asked.khide && !dcs->build_state.khide_restored)
+        missing = "khide";
+
+    if (missing)
+        LOGD(ERROR, dcs->guest_domid, "xenveil: the guest was saved without "
+             "%s, which only a boot can add; restore it without that key",
+             missing);
+
+    return missing ? ERROR_INVAL : 0;
+}

@@ -1,0 +1,37 @@
+/* SPDX-License-Identifier: LGPL-2.1-only */
+/* What xenveil adds to libxenguest.  For libxl alone: it is not installed. */
+
+#ifndef XENGUEST_XENVEIL_H
+#define XENGUEST_XENVEIL_H
+
+#include <xenctrl.h>
+#include <xen/hvm/khide.h>
+
+struct xc_dom_image;
+
+/*
+ * These two return NULL, or the cause of the failure and its remedy.
+ *
+ * xc_dom_xenveil_parse() stands in for xc_dom_parse_image().  With @kaslr,
+ * xc_dom_build_image() then lays out all but the kernel, and
+ * xc_dom_kaslr_load() must follow it.  The record lives as long as @dom.
+ */
+const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
+                                 bool khide);
+const char *xc_dom_kaslr_load(struct xc_dom_image *dom, const char **record);
+
+/* The rest return 0, or -1 with errno set. */
+
+/* Fills in the header of @op.  Buffers must be hypercall buffers. */
+int xc_khide_op(xc_interface *xch, uint32_t domid, unsigned int cmd,
+                struct xen_khide_op *op);
+
+/* The domain must be suspended.  The caller frees *@state. */
+int xc_khide_save(xc_interface *xch, uint32_t domid, void **state,
+                  size_t *size);
+
+/* Into a domain that has KHide enabled and its memory restored. */
+int xc_khide_restore(xc_interface *xch, uint32_t domid, const void *state,
+                     size_t size);
+
+#endif /* XENGUEST_XENVEIL_H */

@@ -1,0 +1,20 @@
+/* SPDX-License-Identifier: MIT */
+/* The entry area, which entry.c builds and stub.S runs in. */
+
+#ifndef XENVEIL_ENTRY_H
+#define XENVEIL_ENTRY_H
+
+/* Where stock Xen starts Linux, so the ramdisk stays out of ZONE_DMA. */
+#define KASLR_ENTRY_ADDRESS  0x1000000
+
+#define KASLR_ENTRY_TARGET   0x0ff8     /* the kernel's entry; stack below */
+#define KASLR_ENTRY_PARAMS   0x1000     /* struct boot_params */
+#define KASLR_ENTRY_PML4     0x2000
+#define KASLR_ENTRY_PDPT     0x3000
+#define KASLR_ENTRY_PDS      0x4000     /* the first GiB, and the kernel's two */
+#define KASLR_ENTRY_SIZE     0x7000
+
+/* What one PDPT maps. */
+#define KASLR_PHYSICAL_LIMIT (512ULL << 30)
+
+#endif /* XENVEIL_ENTRY_H */

@@ -1,0 +1,53 @@
+/* SPDX-License-Identifier: MIT */
+
+#include "kaslr.h"
+
+const char *kaslr_strerror(enum kaslr_error error)
+{
+    switch ( error )
+    {
+    case KASLR_OK:
+        break;
+
+    case KASLR_NOT_LINUX:
+        return "the image is not a Linux kernel; use a bzImage (vmlinuz)";
+
+    case KASLR_NOT_BZIMAGE:
+        return "the image is a bare ELF file, in which lost relocations would "
+               "go unnoticed; use the bzImage (vmlinuz)";
+
+    case KASLR_NOT_X86_64:
+        return "the image is not an x86-64 kernel; use a 64-bit one";
+
+    case KASLR_TRUNCATED:
+        return "the kernel image is truncated; copy or install it again";
+
+    case KASLR_CORRUPT:
+        return "the kernel image is corrupt; copy or install it again";
+
+    case KASLR_TOO_LARGE:
+        return "the kernel exceeds the limits of 512 MiB and 16 segments; "
+               "use a smaller one";
+
+    case KASLR_NO_RELOCATIONS:
+        return "the kernel image has no relocations; use the bzImage (vmlinuz) "
+               "of a kernel built with CONFIG_RANDOMIZE_BASE=y";
+
+    case KASLR_BAD_RELOCATIONS:
+        return "the kernel's relocations are truncated or corrupt; copy or "
+               "install the image again";
+
+    case KASLR_NOKASLR:
+        return "the guest's command line has \"nokaslr\"; remove that word, "
+               "or set kaslr = \"off\"";
+
+    case KASLR_TOO_MANY_RANGES:
+        return "mem= and memmap= reserve more than 15 ranges; merge some";
+
+    case KASLR_NO_ROOM:
+        return "the guest's memory has no room for the kernel beside its "
+               "ramdisk; raise memory=";
+    }
+
+    return "no error";
+}

@@ -1,0 +1,141 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * Loads an x86-64 Linux kernel at a random virtual and physical address.
+ *
+ * The library does no I/O, allocates nothing and has no state of its own.
+ * The image is untrusted.  A caller goes through these steps:
+ *
+ *   kaslr_check_bzimage()   on the file, before it decompresses the payload
+ *   kaslr_parse()           on the payload
+ *   kaslr_place()           draws a layout
+ *   kaslr_load()            copies and relocates the kernel
+ *   kaslr_build_entry()     writes the code that a PVH guest starts in
+ */
+
+#ifndef XENVEIL_KASLR_H
+#define XENVEIL_KASLR_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "entry.h"
+
+#define KASLR_SEED_SIZE      32
+#define KASLR_ALIGN          (2ULL << 20)
+#define KASLR_MAX_IMAGE_SIZE (512ULL << 20)
+#define KASLR_MAX_SEGMENTS   16
+#define KASLR_MAX_RANGES     16
+#define KASLR_MAX_BUILD_ID   32
+#define KASLR_RECORD_SIZE    512
+
+enum kaslr_error {
+    KASLR_OK,
+    KASLR_NOT_LINUX,
+    KASLR_NOT_BZIMAGE,
+    KASLR_NOT_X86_64,
+    KASLR_TRUNCATED,
+    KASLR_CORRUPT,
+    KASLR_TOO_LARGE,
+    KASLR_NO_RELOCATIONS,
+    KASLR_BAD_RELOCATIONS,
+    KASLR_NOKASLR,
+    KASLR_TOO_MANY_RANGES,
+    KASLR_NO_ROOM,
+};
+
+/* The cause and the remedy, as a sentence without its full stop. */
+const char *kaslr_strerror(enum kaslr_error error);
+
+struct kaslr_range {
+    uint64_t start, end;
+};
+
+struct kaslr_segment {
+    const uint8_t *data;
+    uint64_t size;
+    uint64_t address;           /* physical, as linked */
+};
+
+enum kaslr_reloc_kind {
+    KASLR_RELOC_64,
+    KASLR_RELOC_INVERSE_32,
+    KASLR_RELOC_32,
+    KASLR_RELOC_KINDS,
+};
+
+struct kaslr_relocs {
+    const uint8_t *entries;
+    size_t count;
+};
+
+/* Points into the payload, which must outlive it. */
+struct kaslr_image {
+    struct kaslr_segment segments[KASLR_MAX_SEGMENTS];
+    unsigned int nr_segments;
+    struct kaslr_range span;    /* physical, as linked, with the bss */
+    struct kaslr_range notes;
+    uint64_t alignment;
+    uint64_t entry;
+    struct kaslr_relocs relocs[KASLR_RELOC_KINDS];
+
+    const uint8_t *build_id;
+    size_t build_id_size;
+    uint32_t layers;            /* XENVEIL_LAYER_*, from the kernel's note */
+};
+
+/* The guest's memory, and what the kernel must stay clear of in it. */
+struct kaslr_memory {
+    struct kaslr_range ram[KASLR_MAX_RANGES];   /* must not overlap */
+    unsigned int nr_ram;
+    struct kaslr_range busy[KASLR_MAX_RANGES];
+    unsigned int nr_busy;
+};
+
+struct kaslr_layout {
+    uint64_t virtual_offset;
+    uint64_t physical_address;
+    uint64_t virtual_slots;     /* how many values each was drawn from */
+    uint64_t physical_slots;
+};
+
+enum kaslr_error kaslr_check_bzimage(const void *file, size_t size);
+
+/* Needs no relocations, so it also serves to learn a kernel's layers. */
+enum kaslr_error kaslr_parse(struct kaslr_image *image, const void *payload,
+                             size_t size);
+enum kaslr_error kaslr_check_relocatable(const struct kaslr_image *image);
+
+/* Refuses "nokaslr", and adds what mem= and memmap= take away to @memory. */
+enum kaslr_error kaslr_apply_cmdline(struct kaslr_memory *memory,
+                                     const char *cmdline);
+enum kaslr_error kaslr_reserve(struct kaslr_memory *memory, uint64_t start,
+                               uint64_t end);
+
+enum kaslr_error kaslr_place(struct kaslr_layout *layout,
+                             const struct kaslr_image *image,
+                             const struct kaslr_memory *memory,
+                             const uint8_t seed[KASLR_SEED_SIZE]);
+
+static inline uint64_t kaslr_image_size(const struct kaslr_image *image)
+{
+    return image->span.end - image->span.start;
+}
+
+/* Fills all kaslr_image_size() bytes at @dest. */
+enum kaslr_error kaslr_load(void *dest, const struct kaslr_image *image,
+                            uint64_t virtual_offset);
+
+/*
+ * Fills the KASLR_ENTRY_SIZE bytes that the guest will have at
+ * KASLR_ENTRY_ADDRESS, which is also where it starts.
+ */
+void kaslr_build_entry(void *dest, const struct kaslr_image *image,
+                       const struct kaslr_layout *layout);
+
+/* Writes the layout record of docs/kaslr.md, and returns its length. */
+size_t kaslr_format_record(char record[KASLR_RECORD_SIZE],
+                           const struct kaslr_image *image,
+                           const struct kaslr_layout *layout);
+
+#endif /* XENVEIL_KASLR_H */

@@ -1,0 +1,22 @@
+/* SPDX-License-Identifier: MIT */
+/* A seed, expanded by the ChaCha20 key stream of RFC 8439. */
+
+#ifndef XENVEIL_RANDOM_H
+#define XENVEIL_RANDOM_H
+
+#include "kaslr.h"
+
+struct kaslr_random {
+    uint32_t state[16];
+    uint32_t block[16];
+    unsigned int used;
+};
+
+void kaslr_random_init(struct kaslr_random *random,
+                       const uint8_t seed[KASLR_SEED_SIZE]);
+uint32_t kaslr_random_word(struct kaslr_random *random);
+
+/* Uniform in [0, limit), for a limit above 0. */
+uint32_t kaslr_random_below(struct kaslr_random *random, uint32_t limit);
+
+#endif /* XENVEIL_RANDOM_H */

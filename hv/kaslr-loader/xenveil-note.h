@@ -1,0 +1,17 @@
+/* SPDX-License-Identifier: MIT */
+/*
+ * The ELF note in which a kernel declares the layers that it was built with.
+ * Its body is two 32-bit words: the version, and a mask of layers.  Later
+ * versions may only append to it.
+ */
+
+#ifndef XENVEIL_NOTE_H
+#define XENVEIL_NOTE_H
+
+#define XENVEIL_NOTE_NAME	"xenveil"
+#define XENVEIL_NOTE_TYPE	0x78760001
+#define XENVEIL_NOTE_VERSION	1
+
+#define XENVEIL_LAYER_KHIDE	0x1
+
+#endif /* XENVEIL_NOTE_H */
