@@ -1,0 +1,3 @@
+# SPDX-License-Identifier: GPL-2.0-only
+obj-y				+= note.o require.o
+obj-$(CONFIG_XENVEIL_KHIDE)	+= khide/

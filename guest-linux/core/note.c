@@ -1,0 +1,16 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Tells the domain builder which layers this kernel was built with. */
+
+#include <linux/elfnote.h>
+
+#include "xenveil-note.h"
+
+struct xenveil_note {
+	u32 version;
+	u32 layers;
+};
+
+ELFNOTE32(XENVEIL_NOTE_NAME, XENVEIL_NOTE_TYPE, ((struct xenveil_note) {
+	.version = XENVEIL_NOTE_VERSION,
+	.layers = IS_ENABLED(CONFIG_XENVEIL_KHIDE) ? XENVEIL_LAYER_KHIDE : 0,
+}));

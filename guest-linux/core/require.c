@@ -1,0 +1,62 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * xenveil.require=LAYER,...: do not start init unless these are in force.
+ * Stock xl ignores keys that it does not know, so only the guest can notice.
+ */
+
+#define pr_fmt(fmt) "xenveil: " fmt
+
+#include <linux/init.h>
+#include <linux/khide.h>
+#include <linux/printk.h>
+#include <linux/reboot.h>
+#include <linux/string.h>
+
+#include <asm/setup.h>
+
+static char required[COMMAND_LINE_SIZE] __initdata;
+
+static int __init add_required(char *layers)
+{
+	strlcat(required, layers, sizeof(required));
+	strlcat(required, ",", sizeof(required));
+	return 1;
+}
+__setup("xenveil.require=", add_required);
+
+/* Returns NULL if the layer is in force. */
+static const char * __init remedy_for(const char *layer)
+{
+	if (!strcmp(layer, "kaslr"))
+		return kaslr_enabled() ? NULL :
+		       "boot the host into xenveil's Xen and set kaslr = \"base\"";
+
+	if (!strcmp(layer, "khide"))
+		return khide_hides(_text) ? NULL :
+		       "boot the host into xenveil's Xen and set khide = 1";
+
+	return "this kernel has no such layer; it knows kaslr and khide";
+}
+
+static int __init check_required(void)
+{
+	char *rest = required, *layer;
+	bool refuse = false;
+
+	while ((layer = strsep(&rest, ","))) {
+		const char *remedy = *layer ? remedy_for(layer) : NULL;
+
+		if (remedy) {
+			pr_emerg("%s is required but not in force: %s\n",
+				 layer, remedy);
+			refuse = true;
+		}
+	}
+
+	/* Not a panic, which on_crash = "restart" would turn into a loop. */
+	if (refuse)
+		kernel_power_off();
+
+	return 0;
+}
+late_initcall_sync(check_required);

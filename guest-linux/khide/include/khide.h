@@ -1,0 +1,51 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* KHide, execute-only code under Xen: the hooks that the kernel calls. */
+
+#ifndef _LINUX_KHIDE_H
+#define _LINUX_KHIDE_H
+
+#include <linux/types.h>
+
+struct file;
+struct inode;
+
+#ifdef CONFIG_XENVEIL_KHIDE
+
+/* Xen expects this guest to hide its code. Set early, and never changes. */
+extern bool khide_enabled;
+
+void khide_detect(void);
+
+/* Is the code at @addr hidden now? Stable under text_mutex. */
+bool khide_hides(const void *addr);
+
+/* If KHide is enabled, logs that it rules out @feature. */
+bool khide_refuses(const char *feature);
+
+/* Returns false, and does nothing, if @addr is not hidden. */
+bool khide_poke_queue(void *addr, const void *insn);
+void khide_poke_finish(void);
+
+void khide_execmem_changed(void);
+void khide_execmem_free(void *ptr);
+
+void khide_scrub_module_file(struct file *file);
+void khide_scrub_inode(struct inode *inode);
+
+#else
+
+#define khide_enabled false
+
+static inline void khide_detect(void) {}
+static inline bool khide_hides(const void *addr) { return false; }
+static inline bool khide_refuses(const char *feature) { return false; }
+static inline bool khide_poke_queue(void *addr, const void *insn) { return false; }
+static inline void khide_poke_finish(void) {}
+static inline void khide_execmem_changed(void) {}
+static inline void khide_execmem_free(void *ptr) {}
+static inline void khide_scrub_module_file(struct file *file) {}
+static inline void khide_scrub_inode(struct inode *inode) {}
+
+#endif
+
+#endif /* _LINUX_KHIDE_H */

@@ -1,0 +1,127 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Lists the instructions that the kernel may patch once they are hidden. */
+
+#include <linux/slab.h>
+#include <linux/sort.h>
+#include <linux/unaligned.h>
+
+#include <asm/text-patching.h>
+
+#include "private.h"
+
+#define TRAMPOLINE_ALIGN	4
+#define TRAMPOLINE_SIZE		8
+#define TRAMPOLINE_UD1		0xccb90f
+
+struct site_list {
+	const struct khide_text *text;
+	struct xen_khide_site *sites;	/* NULL while only counting */
+	size_t nr;
+};
+
+static bool within(const struct khide_text *text, const void *addr)
+{
+	return addr >= text->start && addr < text->end;
+}
+
+static void add(struct site_list *list, const void *addr, u32 kind, s32 distance)
+{
+	if (!within(list->text, addr))
+		return;
+
+	if (list->sites)
+		list->sites[list->nr] = (struct xen_khide_site) {
+			addr - list->text->start, kind, distance
+		};
+	list->nr++;
+}
+
+static void add_jump_labels(struct site_list *list)
+{
+#ifdef CONFIG_JUMP_LABEL
+	for (size_t i = 0; i < list->text->nr_jumps; i++) {
+		const struct jump_entry *entry = &list->text->jumps[i];
+		const u8 *code = (u8 *)jump_entry_code(entry);
+		bool is_short;
+
+		/* The rest of a module may be hidden already. */
+		if (!within(list->text, code))
+			continue;
+
+		is_short = *code == JMP8_INSN_OPCODE || *code == x86_nops[JMP8_INSN_SIZE][0];
+		add(list, code, is_short ? XEN_KHIDE_SITE_jump2 : XEN_KHIDE_SITE_jump5,
+		    jump_entry_target(entry) - jump_entry_code(entry));
+	}
+#endif
+}
+
+static void add_static_calls(struct site_list *list)
+{
+	for (size_t i = 0; i < list->text->nr_static_calls; i++) {
+		const struct static_call_site *site = &list->text->static_calls[i];
+		bool tail = (unsigned long)offset_to_ptr(&site->key) & STATIC_CALL_SITE_TAIL;
+
+		add(list, offset_to_ptr(&site->addr),
+		    tail ? XEN_KHIDE_SITE_tail : XEN_KHIDE_SITE_call, 0);
+	}
+}
+
+/* No table lists them; the kernel itself knows them by their trailing UD1. */
+static void add_trampolines(struct site_list *list)
+{
+	const u8 *code = list->text->trampolines, *end = list->text->trampolines_end;
+
+	for (; end - code >= TRAMPOLINE_SIZE; code += TRAMPOLINE_ALIGN)
+		if (get_unaligned_le24(code + JMP32_INSN_SIZE) == TRAMPOLINE_UD1 &&
+		    (*code == JMP32_INSN_OPCODE || *code == RET_INSN_OPCODE))
+			add(list, code, XEN_KHIDE_SITE_tail, 0);
+}
+
+static void add_unsorted(struct site_list *list)
+{
+	add_jump_labels(list);
+	add_static_calls(list);
+	add_trampolines(list);
+
+	for (size_t i = 0; i < list->text->nr_other_calls; i++)
+		add(list, list->text->other_calls[i], XEN_KHIDE_SITE_call, 0);
+}
+
+static int by_offset(const void *a, const void *b)
+{
+	const struct xen_khide_site *left = a, *right = b;
+
+	return (int)left->offset - (int)right->offset;
+}
+
+/*
+ * Most sites are function entries, which come sorted. So the others are sorted
+ * at the far end of the list, and merged from there towards its start.
+ */
+struct xen_khide_site *khide_collect_sites(const struct khide_text *text, size_t *nr)
+{
+	struct site_list others = { text }, all = { text };
+	size_t next = 0;
+
+	add_unsorted(&others);
+	all.sites = kvmalloc_array(text->nr_fentries + others.nr, sizeof(*all.sites), GFP_KERNEL);
+	if (!all.sites)
+		return NULL;
+
+	others = (struct site_list) { text, all.sites + text->nr_fentries };
+	add_unsorted(&others);
+	sort(others.sites, others.nr, sizeof(*others.sites), by_offset, NULL);
+
+	for (size_t i = 0; i < text->nr_fentries; i++) {
+		const void *fentry = (void *)text->fentries[i];
+
+		while (next < others.nr && text->start + others.sites[next].offset < fentry)
+			all.sites[all.nr++] = others.sites[next++];
+		add(&all, fentry, XEN_KHIDE_SITE_call, 0);
+	}
+	while (next < others.nr)
+		all.sites[all.nr++] = others.sites[next++];
+
+	*nr = all.nr;
+	return all.sites;
+}
