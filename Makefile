@@ -1,0 +1,51 @@
+# SPDX-License-Identifier: MIT
+# The work is done in scripts/, which rebuild only what has changed.
+
+.NOTPARALLEL:
+export XEN_SRC LINUX_SRC JOBS
+export PYTHONDONTWRITEBYTECODE := 1
+
+PYTHON := /usr/bin/python3
+# Each test module keeps one emulator busy.
+PYTEST := $(PYTHON) -m pytest -n $(or $(JOBS),auto) --maxprocesses 8 --dist loadfile
+
+.PHONY: all xen linux lab tools probes packages demo test test-long bench lint update clean
+
+all: xen linux lab tools
+
+packages:
+	@scripts/install-packages build lab
+
+xen linux lab tools: packages
+	@scripts/build-$@
+
+probes: all
+	@scripts/install-packages test
+	@scripts/build-probes
+
+demo:
+	@echo "From nothing on 2 cores: apt 2 min, Xen 4, the guest kernel 18, the emulator 3, the demo 2."
+	@echo "Later runs take only the last step."
+	@$(MAKE) --no-print-directory all
+	@PYTHONPATH=tests/lab $(PYTHON) tests/demo.py
+
+test: probes
+	$(PYTEST) $(TESTS)
+
+test-long: probes
+	@scripts/build-xen debug
+	$(PYTEST) --long $(TESTS)
+
+bench: probes
+	@PYTHONPATH=tests/lab $(PYTHON) tests/bench.py
+
+lint:
+	@scripts/install-packages build lint
+	@scripts/lint
+
+# Has the next build fetch the newest point releases.
+update:
+	rm -rf "$${XDG_CACHE_HOME:-$$HOME/.cache}/xenveil/fetched" "$${XDG_CACHE_HOME:-$$HOME/.cache}/xenveil/apt"
+
+clean:
+	find build -mindepth 1 -maxdepth 1 ! -name edit -exec rm -rf {} +

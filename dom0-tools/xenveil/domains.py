@@ -1,0 +1,89 @@
+# SPDX-License-Identifier: MIT
+"""The guests of this host, and what libxl keeps about them. Guests can write none of it."""
+
+import ctypes
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import XenveilError
+from .libraries import open_handle
+
+USERDATA = Path("/var/lib/xen")
+LAYOUT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Domain:
+    id: int
+    name: str
+    uuid: str
+
+    def _userdata(self, kind: str) -> dict[str, Any] | None:
+        path = USERDATA / f"userdata-d.{self.id}.{self.uuid}.{kind}"
+        try:
+            content = json.loads(path.read_bytes().rstrip(b"\0").decode(errors="replace"))
+        except FileNotFoundError:
+            return None
+        except (ValueError, RecursionError):
+            content = None
+        if not isinstance(content, dict):
+            raise XenveilError(f"{path} is corrupt: restart the guest to have it written again")
+        return content
+
+    def settings(self) -> dict[str, str]:
+        """The xenveil keys of its config."""
+        extra = (self._userdata("libxl-json") or {}).get("b_info", {}).get("extra") or []
+        pairs = (item.removeprefix("xenveil.").partition("=") for item in extra if item.startswith("xenveil."))
+        return {key: value for key, _, value in pairs}
+
+    def layout(self) -> dict[str, Any] | None:
+        """The builder's layout record: a secret. After a restore it is whatever the save file held."""
+        record = self._userdata("xenveil-layout")
+        if record is None:
+            return None
+        if record.get("version") != LAYOUT_VERSION:
+            raise XenveilError(f"domain {self.id} has a layout record of an unknown version: upgrade xenveil")
+        slots = record.get("virtual_slots"), record.get("physical_slots")
+        if record.get("mode") != "base" or not all(isinstance(count, int) and count > 0 for count in slots):
+            raise XenveilError(f"domain {self.id} has a corrupt layout record: restart the guest")
+        return record
+
+
+class Xenstore:
+    def __init__(self) -> None:
+        self._library, self._handle = open_handle("libxenstore.so.4", "xs_open", ctypes.c_ulong(0))
+        # The results are never freed: the process is about to end.
+        self._library.xs_read.restype = ctypes.c_char_p
+        self._library.xs_directory.restype = ctypes.POINTER(ctypes.c_char_p)
+
+    def read(self, path: str) -> str | None:
+        value = self._library.xs_read(self._handle, 0, path.encode(), ctypes.byref(ctypes.c_uint()))
+        return None if value is None else str(value.decode(errors="replace"))
+
+    def children(self, path: str) -> list[str]:
+        count = ctypes.c_uint()
+        names = self._library.xs_directory(self._handle, 0, path.encode(), ctypes.byref(count))
+        return [names[i].decode() for i in range(count.value)] if names else []
+
+
+def guests() -> list[Domain]:
+    store = Xenstore()
+    found = []
+    for domid in sorted(int(name) for name in store.children("/local/domain") if name.isdecimal()):
+        name, vm = (store.read(f"/local/domain/{domid}/{key}") for key in ("name", "vm"))
+        if domid and name is not None and vm:
+            found.append(Domain(domid, name, vm.rpartition("/")[2]))
+    return found
+
+
+def find(wanted: str) -> Domain:
+    """As in xl, a number is an id."""
+    by_id = wanted.isascii() and wanted.isdecimal()
+    for domain in guests():
+        if (str(domain.id) == wanted.lstrip("0")) if by_id else (domain.name == wanted):
+            return domain
+    if wanted in ("0", "Domain-0"):
+        raise XenveilError("dom0 is trusted and has no layers: name a guest")
+    raise XenveilError(f"there is no guest {wanted!r}: 'xl list' shows those that are running")

@@ -1,0 +1,105 @@
+# SPDX-License-Identifier: MIT
+"""xenveil status: which layers are in force, from what Xen and the builder did. It never shows an address."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from . import domains
+from .domains import Domain
+from .hypervisor import STATES, Hypervisor
+
+REPORT_VERSION = 1
+
+Report = dict[str, Any]
+
+HOST_NOTES = {
+    "stock_xen": "this is not xenveil's Xen: stock xl ignores kaslr= and khide=",
+    "no_vmx": "khide is not available: it needs Intel VT-x with EPT",
+    "no_hap": "khide is not available: EPT is off",
+    "no_exec_only": "khide is not available: this CPU has no execute-only EPT entries",
+    "no_altp2m": "khide is not available: add altp2m=1 to Xen's command line",
+}
+
+
+def _kaslr(domain: Domain, settings: dict[str, str]) -> Report:
+    layout = domain.layout()
+    report: Report = {"requested": settings.get("kaslr", "off") != "off", "active": bool(layout), "source": "builder"}
+    if layout:
+        report["mode"] = layout["mode"]
+        for space in "virtual", "physical":
+            report[f"{space}_bits"] = round(math.log2(layout[f"{space}_slots"]), 1)
+    return report
+
+
+def _khide(status: dict[str, int], settings: dict[str, str]) -> Report:
+    state = STATES[status["state"]]
+    report: Report = {
+        "requested": settings.get("khide", "0") != "0",
+        "active": state == "sealed",
+        "source": "xen",
+        "state": state,
+    }
+    if state != "off":
+        report |= {
+            "hidden_pages": status["hidden_pages"],
+            "declared_data_bytes": status["data_bytes"],
+            "patch_sites": status["sites"],
+            "memory_bytes": status["memory"],
+            "memory_limit_bytes": status["allowance"],
+            **{name: status[name] for name in ("emulated_reads", "refused_writes", "refused_other", "patches")},
+            "guest_reported": {"readable_executable_pages": status["readable_pages"]},
+        }
+    return report
+
+
+def collect(wanted: str | None) -> Report:
+    xen = Hypervisor()
+    reports = []
+    for domain in domains.guests() if wanted is None else [domains.find(wanted)]:
+        settings = domain.settings()
+        layers = {"kaslr": _kaslr(domain, settings), "khide": _khide(xen.khide_status(domain.id), settings)}
+        reports.append({"name": domain.name, "id": domain.id, "layers": layers})
+    return {"version": REPORT_VERSION, "host": {"khide": xen.khide_support()}, "domains": reports}
+
+
+def _inactive(layer: Report) -> str:
+    return "NOT IN FORCE, though the config asks for it" if layer["requested"] else "off"
+
+
+def _describe_kaslr(layer: Report) -> Iterator[str]:
+    if layer["active"]:
+        yield f"on: {layer['mode']}, {layer['virtual_bits']} bits virtual, {layer['physical_bits']} bits physical"
+    else:
+        yield _inactive(layer)
+
+
+def _describe_khide(layer: Report) -> Iterator[str]:
+    if layer["state"] == "waiting":
+        yield "waiting: the kernel has not sealed its code yet"
+    elif not layer["active"]:
+        yield _inactive(layer)
+    else:
+        yield "on: {hidden_pages} pages hidden, {declared_data_bytes} bytes of declared data".format(**layer)
+        yield (
+            "{emulated_reads} emulated reads, {refused_writes} refused writes, {refused_other} other refusals"
+        ).format(**layer)
+        yield "{patches} patches applied, {patch_sites} sites declared".format(**layer)
+        yield f"{layer['memory_bytes'] / 2**20:.1f} of {layer['memory_limit_bytes'] >> 20} MiB used"
+        yield f"{layer['guest_reported']['readable_executable_pages']} executable pages stay readable (guest-reported)"
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def render(report: Report) -> Iterator[str]:
+    if note := HOST_NOTES.get(report["host"]["khide"]):
+        yield f"Note: {note}."
+    if not report["domains"]:
+        yield "No guests are running."
+    for domain in report["domains"]:
+        yield f"{_printable(domain['name'])} (domain {domain['id']})"
+        for name, describe in ("kaslr", _describe_kaslr), ("khide", _describe_khide):
+            for number, line in enumerate(describe(domain["layers"][name])):
+                yield f"  {'' if number else name:7}{line}"

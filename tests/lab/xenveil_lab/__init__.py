@@ -1,0 +1,9 @@
+# SPDX-License-Identifier: MIT
+"""Boots real Xen, a dom0 and guests on an emulated machine."""
+
+from .common import BUILD, LabError
+from .guest import Guest, Kernel, make_initrd
+from .host import Host, Result
+from .machine import Machine
+
+__all__ = ["BUILD", "Guest", "Host", "Kernel", "LabError", "Machine", "Result", "make_initrd"]

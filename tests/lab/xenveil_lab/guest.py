@@ -1,0 +1,164 @@
+# SPDX-License-Identifier: MIT
+"""Guests of a lab host that take commands on their console."""
+
+import base64
+import json
+import lzma
+import secrets
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from .common import BUILD, HERE, LabError, built, printable, tool
+from .dom0_disk import add_busybox
+from .host import COMMAND_TIMEOUT, Host, Result
+
+Setting = str | int | list[str]
+
+
+def make_initrd(target: Path, drivers: Iterable[Path] = (), files: Iterable[Path] = ()) -> Path:
+    """The drivers are loaded at boot; the files appear in /."""
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        add_busybox(root)
+        for path in HERE / "guest/init", *files:
+            shutil.copy(built(path), root)
+        (root / "drivers").mkdir()
+        for driver in drivers:
+            data = driver.read_bytes()
+            (root / "drivers" / driver.stem).write_bytes(lzma.decompress(data) if driver.suffix == ".xz" else data)
+        names = tool("find", ".", cwd=root)
+        target.write_bytes(tool("busybox", "cpio", "-o", "-H", "newc", "-R", "0:0", cwd=root, data=names))
+    return target
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel of the build: ours, or one of Debian's."""
+
+    name: str = "xenveil"
+
+    @property
+    def folder(self) -> Path:
+        return built(BUILD / "guest" if self.name == "xenveil" else BUILD / "lab" / self.name)
+
+    def modules(self, name: str) -> list[Path]:
+        return list(self.folder.glob(f"lib/modules/**/{name}.ko*"))
+
+    def files(self, scratch: Path, extras: Iterable[Path] = ()) -> dict[str, Path]:
+        """What a host needs in order to boot this kernel."""
+        initrd = make_initrd(scratch / f"{self.name}.cpio", self.modules("xen-blkfront"), extras)
+        return {f"/lab/{self.name}": self.folder / "vmlinuz", f"/lab/{self.name}.cpio": initrd}
+
+
+class Guest:
+    """As a context manager it boots the guest and destroys it. The keywords are keys of its xl config."""
+
+    def __init__(self, host: Host, name: str, image: str = "xenveil", args: str = "", **settings: Setting):
+        self.host = host
+        self.name = name
+        self.domid = 0
+        self.settings: dict[str, Setting] = {
+            "name": name,
+            "type": "pvh",
+            "memory": 160,
+            "kernel": f"/lab/{image}",
+            "ramdisk": f"/lab/{image}.cpio",
+            "cmdline": f"console=hvc0 quiet {args}",
+            **settings,
+        }
+
+    def __enter__(self) -> Self:
+        try:
+            created = self.create()
+            if created.status:
+                raise LabError(f"xl create failed:\n{printable(created.output)}")
+            self.wait_until_ready()
+        except LabError:
+            self.destroy()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.destroy()
+
+    def config(self) -> str:
+        return "".join(f"{key} = {json.dumps(value)}\n" for key, value in self.settings.items())
+
+    def create(self, options: str = "") -> Result:
+        path = shlex.quote(f"/lab/{self.name}.cfg")
+        result = self.host.attempt(f"printf %s {shlex.quote(self.config())} >{path}\nxl create -q {options} {path}")
+        if not result.status:
+            self.find()
+        return result
+
+    def find(self) -> bool:
+        """Looks the domain up again: its id changes with every reboot, restore and migration."""
+        found = self.host.attempt(f"xl domid {shlex.quote(self.name)}")
+        if not found.status:
+            self.domid = int(found.output)
+        return not found.status
+
+    def xl(self, command: str, arguments: str = "") -> str:
+        return self.host.run(f"xl {command} {shlex.quote(self.name)} {arguments}")
+
+    def destroy(self) -> None:
+        self.host.attempt(f"xl destroy {shlex.quote(self.name)}")
+
+    def console(self) -> str:
+        stem = shlex.quote(f"/var/log/xen/console/guest-{self.name}")
+        return printable(self.host.attempt(f"cat {stem}.log {stem}--incoming.log 2>/dev/null | tail -n 150", 60).output)
+
+    def _ask(self, word: str, line: str, timeout: float, activity: str = "") -> str:
+        try:
+            answer = self.host.attempt(f"guest-ask {self.domid} {word} '{line}'", timeout, activity)
+            problem = f"the guest went away; Xen's console ends:\n{self.host.console()[-2000:]}"
+            if not answer.status:
+                return answer.output[answer.output.index(word) :]
+        except LabError as error:
+            problem = str(error)
+        self.host.check_alive()
+        raise LabError(f"{problem}\nThe console of {self.name} ends:\n{self.console()}")
+
+    def wait_until_ready(self) -> None:
+        self._ask("guest-ready", "", COMMAND_TIMEOUT, f"booting {self.name}")
+
+    def wait_until_gone(self) -> None:
+        self.host.run(f"while xenstore-exists /local/domain/{self.domid}; do usleep 100000; done")
+
+    def wait_for_next_boot(self) -> None:
+        self.wait_until_gone()
+        # xl stores a new domain's config last of all.
+        self.host.run(
+            f"until id=$(xl domid {shlex.quote(self.name)} 2>/dev/null) &&"
+            " [ -e /var/lib/xen/userdata-d.$id.*.libxl-json ]; do usleep 200000; done"
+        )
+        self.find()
+        self.wait_until_ready()
+
+    def attempt(self, script: str, timeout: float = COMMAND_TIMEOUT) -> Result:
+        token = f"@{secrets.token_hex(4)}"
+        answer = self._ask(token, f"{token} {base64.b64encode(script.encode()).decode()}", timeout)
+        _, status, *output = answer.split()
+        return Result(int(status), base64.b64decode("".join(output)).decode(errors="replace"))
+
+    def run(self, script: str, timeout: float = COMMAND_TIMEOUT) -> str:
+        """The output of a script, all of whose commands must succeed."""
+        result = self.attempt(f"set -e\n{script}", timeout)
+        if result.status:
+            raise LabError(f"in {self.name}, {script!r} exited with {result.status}:\n{printable(result.output)}")
+        return result.output.rstrip("\n")
+
+    def symbols(self, *names: str) -> dict[str, int]:
+        lines = self.run("grep -w -F " + " ".join(f"-e {name}" for name in names) + " /proc/kallsyms").splitlines()
+        return {fields[2]: int(fields[0], 16) for fields in map(str.split, lines) if fields[2] in names}
+
+    def layers(self) -> dict[str, Any]:
+        """What 'xenveil status' says of it."""
+        report = json.loads(self.host.run(f"xenveil status --json -- {shlex.quote(self.name)}"))
+        layers: dict[str, Any] = report["domains"][0]["layers"]
+        return layers

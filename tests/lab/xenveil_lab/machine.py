@@ -1,0 +1,136 @@
+# SPDX-License-Identifier: MIT
+"""The emulated machines: what each needs, and its command line.
+
+An emulator runs in the lab's scratch folder and is given only relative names,
+so that no path of the user's has to survive its quoting rules.
+"""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .common import BUILD, LabError, built, tool
+from .dom0_disk import ROOT_PARTUUID
+
+HOSTS = ("intel", "amd", "kvm")
+MAX_CPUS = 8
+MEMORY_MB = 2048
+
+# Without eager-fpu, guests' processes crash at random on QEMU.
+XEN_ARGS = (
+    "console=com1 com1=115200 dom0_mem=640M,max:640M dom0_max_vcpus=1 bootscrub=0 noreboot "
+    "spec-ctrl=no,eager-fpu xpti=0 altp2m=1"
+)
+DOM0_ARGS = f"console=hvc0 quiet root=PARTUUID={ROOT_PARTUUID} rootwait rw init=/init mitigations=off"
+
+
+@dataclass(frozen=True)
+class Machine:
+    host: str = "intel"
+    cpus: int = 1
+    stock: bool = False
+    disk: Path | None = None
+    xen_args: Sequence[str] = ()
+    hypervisor: Path | None = None
+
+    def check(self) -> None:
+        if not 1 <= self.cpus <= MAX_CPUS:
+            raise LabError(f"cannot emulate {self.cpus} CPUs: use 1 to {MAX_CPUS}")
+        if self.host == "kvm":
+            _check_kvm()
+        if self.disk:
+            _check_disk(self.disk)
+
+    @property
+    def boot_estimate(self) -> int:
+        return 25 * self.cpus if self.host == "intel" else 15
+
+    def prepare(self, scratch: Path, control_tty: str) -> list[str]:
+        """Writes the boot files, and returns the emulator's command line."""
+        stock = BUILD / "lab/stock-xen/boot/xen-4.17-amd64.gz"
+        hypervisor = self.hypervisor or (stock if self.stock else BUILD / "xen/boot/xen.gz")
+        (scratch / "boot").mkdir()
+        (scratch / "boot/xen").write_bytes(tool("gzip", "-dc", built(hypervisor)))
+        shutil.copy(built(BUILD / "guest/vmlinuz"), scratch / "boot")
+        if self.disk:
+            (scratch / "user.img").symlink_to(self.disk.resolve())
+        return (self._bochs if self.host == "intel" else self._qemu)(scratch, control_tty)
+
+    def _xen_args(self, quirks: str) -> str:
+        return " ".join([XEN_ARGS, quirks, *self.xen_args])
+
+    def _bochs(self, scratch: Path, control_tty: str) -> list[str]:
+        syslinux = Path("/usr/lib/syslinux/modules/bios")
+        for path in Path("/usr/lib/ISOLINUX/isolinux.bin"), *(
+            syslinux / f"{name}.c32" for name in ("ldlinux", "libcom32", "mboot")
+        ):
+            shutil.copy(built(path), scratch / "boot")
+        # Without apicv=0 the first VMLAUNCH fails.
+        (scratch / "boot/isolinux.cfg").write_text(
+            "default xen\nlabel xen\n kernel mboot.c32\n"
+            f" append xen {self._xen_args('apicv=0 no-real-mode')} --- vmlinuz {DOM0_ARGS}\n"
+        )
+        tool(
+            *"xorriso -as mkisofs -quiet -o boot.iso -b isolinux.bin -c boot.cat".split(),
+            *"-no-emul-boot -boot-load-size 4 -boot-info-table boot".split(),
+            cwd=scratch,
+        )
+        # At this rate one instruction takes one nanosecond, which is how the benchmarks count them.
+        config = [
+            f"cpu: model=corei7_skylake_x, count={self.cpus}, ips=1000000000, reset_on_triple_fault=0",
+            f"memory: guest={MEMORY_MB}, host={MEMORY_MB}",
+            "romimage: file=/usr/share/bochs/BIOS-bochs-latest, options=fastboot",
+            "vgaromimage: file=/usr/share/vgabios/vgabios.bin",
+            "ata0-master: type=disk, path=dom0.img, mode=flat",
+            "ata1-slave: type=cdrom, path=boot.iso, status=inserted",
+            "boot: cdrom",
+            "clock: sync=none, time0=utc",
+            "display_library: nogui",
+            "com1: enabled=1, mode=file, dev=console.log",
+            f"com2: enabled=1, mode=term, dev={control_tty}",
+            "log: -",
+            "info: action=ignore",
+            "error: action=ignore",
+            "panic: action=fatal",
+        ]
+        if self.disk:
+            config.append("ata1-master: type=disk, path=user.img, mode=flat")
+        (scratch / "bochsrc").write_text("\n".join(config) + "\n")
+        return [str(built(BUILD / "lab/bochs/bochs")), "-q", "-f", "bochsrc"]
+
+    def _qemu(self, scratch: Path, control_tty: str) -> list[str]:
+        # QEMU's MWAIT faults in Xen's idle loop, its XSAVEC makes Linux warn, and its SMAP trips PV dom0.
+        accel, cpu, quirks = (
+            ("kvm", "host", "")
+            if self.host == "kvm"
+            else ("tcg,thread=single", "EPYC,-rdtscp,-monitor,-xsavec", "smap=hvm")
+        )
+        return [
+            *f"qemu-system-x86_64 -accel {accel} -cpu {cpu} -smp {self.cpus} -m {MEMORY_MB}".split(),
+            *"-display none -monitor none -nic none -no-reboot -serial file:console.log".split(),
+            *f"-chardev serial,id=control,path={control_tty} -serial chardev:control".split(),
+            *"-drive file=dom0.img,format=raw,index=0,cache=unsafe".split(),
+            *("-drive file=user.img,format=raw,index=2".split() if self.disk else ()),
+            *("-kernel", "boot/xen", "-append", self._xen_args(quirks)),
+            *("-initrd", f"boot/vmlinuz {DOM0_ARGS}"),
+        ]
+
+
+def _check_kvm() -> None:
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        raise LabError("cannot open /dev/kvm: join the kvm group, or use --host intel")
+    switches = Path("/sys/module").glob("kvm_*/parameters/nested")
+    if not any(switch.read_text().strip() in ("Y", "1") for switch in switches):
+        raise LabError("KVM here has no nested virtualization: load kvm_intel with nested=1, or use --host intel")
+
+
+def _check_disk(disk: Path) -> None:
+    if not disk.is_file():
+        raise LabError(f"the disk image {str(disk)!r} is not a file: create it with 'truncate -s 1G'")
+    if not os.access(disk, os.R_OK | os.W_OK):
+        raise LabError(f"the disk image {str(disk)!r} is not writable: change its mode, or use a copy")
+    size = disk.stat().st_size
+    if size < 1 << 20 or size % 512:
+        raise LabError(f"the disk image {str(disk)!r} has {size} bytes: make it 1 MiB or more, in whole sectors")
