@@ -38,6 +38,9 @@ _hidden int libxl__xenveil_check(libxl__gc *gc,
 
 /* libxl_xenveil_build.c */
 
+/* What the host must have free, besides what a plain guest needs. */
+_hidden uint64_t libxl__xenveil_need_memkb(libxl__gc *gc,
+                                           const libxl_domain_build_info *info);
 _hidden int libxl__xenveil_enable(libxl__gc *gc, uint32_t domid,
                                   const libxl_domain_build_info *info);
 _hidden int libxl__xenveil_parse_image(libxl__gc *gc, uint32_t domid,

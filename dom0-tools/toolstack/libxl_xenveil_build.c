@@ -15,18 +15,40 @@ static int refuse(libxl__gc *gc, uint32_t domid, const char *complaint)
     return ERROR_INVAL;
 }
 
+/* The view's page tables: one for each 2 MiB at worst, and the upper levels. */
+static uint64_t view_memkb(const libxl_domain_build_info *info)
+{
+    return 4 * (info->max_memkb / 2048 + 32);
+}
+
+uint64_t libxl__xenveil_need_memkb(libxl__gc *gc,
+                                   const libxl_domain_build_info *info)
+{
+    libxl__xenveil_settings settings = libxl__xenveil_settings_of(gc, info);
+
+    return settings.khide ? settings.khide_memkb + view_memkb(info) : 0;
+}
+
 int libxl__xenveil_enable(libxl__gc *gc, uint32_t domid,
                           const libxl_domain_build_info *info)
 {
     libxl__xenveil_settings settings = libxl__xenveil_settings_of(gc, info);
     struct xen_khide_op op = { .u.value = settings.khide_memkb << 10 };
 
-    if (!settings.khide || !xc_khide_op(CTX->xch, domid, XEN_KHIDE_enable, &op))
+    if (!settings.khide)
         return 0;
 
-    LOGED(ERROR, domid, "xenveil: Xen did not enable KHide (see xl dmesg)");
+    if (xc_set_paging_mempool_size(CTX->xch, domid,
+                                   (info->shadow_memkb + view_memkb(info)) << 10))
+        return refuse(gc, domid, "the host has no memory for KHide's page "
+                                 "tables; free some");
 
-    return ERROR_FAIL;
+    if (xc_khide_op(CTX->xch, domid, XEN_KHIDE_enable, &op)) {
+        LOGED(ERROR, domid, "xenveil: Xen did not enable KHide (see xl dmesg)");
+        return ERROR_FAIL;
+    }
+
+    return 0;
 }
 
 int libxl__xenveil_parse_image(libxl__gc *gc, uint32_t domid,

@@ -78,9 +78,6 @@ static const char *parse(libxl__gc *gc, const libxl_domain_build_info *info,
                                   printable(gc, setting), remedy);
     }
 
-    if (!out->khide)
-        out->khide_memkb = 0;
-
     return complaint;
 }
 

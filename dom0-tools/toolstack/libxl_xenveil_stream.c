@@ -164,7 +164,8 @@ int libxl__xenveil_restore(libxl__gc *gc, libxl__domain_create_state *dcs,
     }
 
     layout = (const uint8_t *)body + sizeof(header);
-    rc = libxl__xenveil_store_layout(gc, domid, layout, header.layout_size);
+    rc = !header.layout_size ? 0 :
+         libxl__xenveil_store_layout(gc, domid, layout, header.layout_size);
     if (rc || !header.khide_size)
         return rc;
 

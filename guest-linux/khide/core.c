@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Finds out whether Xen wants KHide, and seals the core kernel. */
 
+#include <linux/export.h>
 #include <linux/ftrace.h>
 #include <linux/init.h>
 #include <linux/panic.h>
@@ -16,6 +17,7 @@
 #define CANARY_DATA	(khide_canary + 2)
 
 bool khide_enabled __ro_after_init;
+EXPORT_SYMBOL_GPL(khide_enabled);
 
 void __init khide_detect(void)
 {
@@ -62,7 +64,7 @@ static int __init hide_core_text(void)
 }
 
 /* Late, so that boot-time patching is cheap; the tables are still there. */
-static int __init seal(void)
+static int __init khide_seal(void)
 {
 	struct xen_khide_op op = {};
 	u64 expected;
@@ -91,4 +93,4 @@ static int __init seal(void)
 	pr_info("kernel code is execute-only\n");
 	return 0;
 }
-late_initcall(seal);
+late_initcall(khide_seal);

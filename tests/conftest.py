@@ -1,0 +1,39 @@
+# SPDX-License-Identifier: MIT
+import contextlib
+
+import pytest
+
+from probing import PROBES
+from xenveil_lab import Host, Kernel, Machine
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the soaks and the full-size tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+@pytest.fixture(scope="session")
+def long(request):
+    """For tests that run in both suites, at different sizes."""
+    return request.config.getoption("--long")
+
+
+@pytest.fixture(scope="session")
+def boot_host(tmp_path_factory):
+    """boot_host(...) is a context manager for a Host that can start Guests with the named kernels."""
+
+    @contextlib.contextmanager
+    def boot(host, *, kernels=("xenveil",), files=None, guest_files=(), **machine):
+        scratch = tmp_path_factory.mktemp("initrds")
+        everything = {"/usr/bin/dom0-probe": PROBES / "dom0-probe", **(files or {})}
+        for name in kernels:
+            everything |= Kernel(name).files(scratch, [PROBES / "guest-probe", PROBES / "probe.ko", *guest_files])
+        with Host(Machine(host, **machine), everything) as running:
+            yield running
+
+    return boot

@@ -1,0 +1,51 @@
+# SPDX-License-Identifier: MIT
+"""Takes bzImages apart and puts them together again."""
+
+import struct
+import subprocess
+
+from xenveil_lab import BUILD
+
+COMPRESSORS = {
+    "gzip": "gzip -1 -n",
+    "bzip2": "bzip2 -1",
+    "lzma": "xz --format=lzma -0",
+    "xz": "xz --check=crc32 -0",
+    "lzo": "lzop -1",
+    "lz4": "lz4 -l -1",
+    "zstd": "zstd -1",
+}
+
+
+def _filter(command, data):
+    return subprocess.run([*command.split(), "-c"], input=data, capture_output=True, check=True).stdout
+
+
+def _payload_range(image):
+    offset, length = struct.unpack_from("<II", image, 0x248)
+    start = (image[0x1F1] + 1) * 512 + offset
+    return start, start + length
+
+
+def our_kernel():
+    return (BUILD / "guest/vmlinuz").read_bytes()
+
+
+def payload(image):
+    """The ELF file with its relocations."""
+    start, end = _payload_range(image)
+    return _filter("lz4 -d" if image[start] == 0x02 else "zstd -d", image[start : end - 4])
+
+
+def elf_size(payload):
+    return struct.unpack_from("<Q", payload, 40)[0] + 64 * struct.unpack_from("<H", payload, 60)[0]
+
+
+def repack(image, payload, compression="lz4", claimed_size=None):
+    """Good for the domain builder only: the decompressor is left out."""
+    packed = _filter(COMPRESSORS[compression], payload)
+    if compression != "gzip":
+        packed += struct.pack("<I", claimed_size or len(payload))
+    header = bytearray(image[: _payload_range(image)[0]])
+    struct.pack_into("<I", header, 0x24C, len(packed))
+    return bytes(header) + packed

@@ -1,0 +1,158 @@
+# SPDX-License-Identifier: MIT
+"""What the domain builder takes, what it refuses, and what it keeps secret."""
+
+import json
+
+import pytest
+
+import images
+from probing import STOCK_TEXT, address_of, assert_healthy, assert_refused, run_workload
+from xenveil_lab import BUILD, Guest
+
+
+@pytest.fixture(scope="module")
+def host(boot_host, tmp_path_factory):
+    kernel = images.our_kernel()
+    payload = images.payload(kernel)
+    elf = payload[: images.elf_size(payload)]
+    variants = {
+        "truncated": kernel[: len(kernel) // 2],
+        "truncated-elf": elf[: len(elf) // 2],
+        "no-relocations": images.repack(kernel, elf),
+        "elf": elf,
+        "elf-and-relocations": payload,
+        "short-stream": images.repack(kernel, payload[:-4000], claimed_size=len(payload)),
+        "bomb": images.repack(kernel, b"\0" * 4096, claimed_size=1 << 31),
+        "wild-relocation": images.repack(kernel, payload + b"\x00\x00\x00\xbf"),
+        "scrambled": kernel[:100_000] + kernel[100_000:-200_000][::-1] + kernel[-200_000:],
+        "text": b"not a kernel\n" * 100,
+        **{name: images.repack(kernel, payload, name) for name in images.COMPRESSORS},
+    }
+    folder = tmp_path_factory.mktemp("images")
+    for name, data in variants.items():
+        (folder / name).write_bytes(data)
+    with boot_host("amd", files={"/lab/images": folder, "/lab/debian": BUILD / "lab/debian-6.12/vmlinuz"}) as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause", "remedy"),
+    [
+        ({"type": "pv"}, "PV guests", 'type = "pvh"'),
+        ({"type": "hvm"}, "HVM guests", 'type = "pvh"'),
+        ({"pvshim": 1}, "PV guests", "without pvshim"),
+        ({"kaslr": "yes"}, 'unknown setting "kaslr=yes"', '"base" or "off"'),
+        ({"kaslr": 1}, 'unknown setting "kaslr=1"', '"base" or "off"'),
+        ({"kaslr": ["base"]}, "kaslr is a list", "single value"),
+        ({"khide": "on"}, 'unknown setting "khide=on"', "1 or 0"),
+        ({"khide_memory": 5000}, "khide_memory=5000", "1 to 1024"),
+        ({"device_model_args": ["xenveil.kalsr=base"]}, "kalsr", "the keys are"),
+        ({"khide": 1}, "AMD", "kaslr still works"),
+        ({"args": "nokaslr"}, '"nokaslr"', "remove that word"),
+        ({"memory": 32}, "no room", "raise memory="),
+        ({"kernel": "images/truncated"}, "truncated", "copy or install it again"),
+        ({"kernel": "images/truncated-elf"}, "truncated", "copy or install it again"),
+        ({"kernel": "images/no-relocations"}, "no relocations", "CONFIG_RANDOMIZE_BASE=y"),
+        ({"kernel": "images/elf"}, "no relocations", "bzImage"),
+        ({"kernel": "images/elf-and-relocations"}, "bare ELF", "bzImage"),
+        ({"kernel": "images/short-stream"}, "corrupt", "copy or install it again"),
+        ({"kernel": "images/scrambled"}, "corrupt", "copy or install it again"),
+        ({"kernel": "images/wild-relocation"}, "relocations are truncated or corrupt", "install the image again"),
+        ({"kernel": "images/bomb"}, "512 MiB", "smaller"),
+        ({"kernel": "images/text"}, "not a Linux kernel", "bzImage"),
+    ],
+    ids=lambda value: json.dumps(value) if isinstance(value, dict) else "",
+)
+def test_refusal_names_cause_and_remedy(host, settings, cause, remedy):
+    assert_refused(Guest(host, "refused", **{"kaslr": "base", **settings}), cause, remedy)
+
+
+@pytest.mark.parametrize("compression", images.COMPRESSORS)
+def test_every_compression_is_randomized(host, compression, long):
+    guest = Guest(host, compression, kaslr="base", kernel=f"images/{compression}")
+    if long or compression == "gzip":
+        with guest:
+            assert address_of(guest, "_stext") != STOCK_TEXT
+    else:
+        assert guest.create("-p").status == 0
+        assert guest.layers()["kaslr"]["active"]
+        guest.destroy()
+
+
+def test_settings_reach_libxl_as_libvirt_passes_them(host):
+    guest = Guest(host, "extra", device_model_args=["xenveil.kaslr=base"])
+    assert guest.create("-p").status == 0
+    assert guest.layers()["kaslr"]["active"]
+    guest.destroy()
+
+
+def test_off_and_zero_ask_for_nothing(host):
+    with Guest(host, "off", kaslr="off", khide=0) as guest:
+        assert address_of(guest, "_stext") == STOCK_TEXT
+        assert guest.layers() == {
+            "kaslr": {"requested": False, "active": False, "source": "builder"},
+            "khide": {"requested": False, "active": False, "source": "xen", "state": "off"},
+        }
+
+
+def test_status_treats_names_as_text(host):
+    name = "a 'b\x1b[31m$(c)"
+    host.put("odd.cfg", f'name = "{name}"\ntype = "pvh"\nkernel = "vmlinuz"\nmemory = 96\n'.encode())
+    host.run("xl create -q -p odd.cfg")
+    (domain,) = json.loads(host.run("xenveil status --json"))["domains"]
+    text = host.run(f"xenveil status {domain['id']}; xl destroy {domain['id']}")
+    assert domain["name"] == name
+    assert "a 'b\\x1b[31m$(c) (domain" in text
+
+    missing = host.attempt("xenveil status nobody")
+    assert (missing.status, "xl list" in missing.output) == (1, True)
+    assert host.attempt("xenveil").status == 2
+
+
+class TestRandomizedGuest:
+    @pytest.fixture(scope="class")
+    def guest(self, host):
+        settings = {"kaslr": "base", "memory": 160, "maxmem": 224, "vcpus": 1, "maxvcpus": 2}
+        with Guest(host, "random", args="xenveil.require=kaslr", **settings) as running:
+            yield running
+
+    def test_status_gives_the_true_bits(self, guest):
+        kaslr = guest.layers()["kaslr"]
+        assert (kaslr["requested"], kaslr["active"], kaslr["mode"]) == (True, True, "base")
+        assert 8.8 <= kaslr["virtual_bits"] <= 9
+        # What 160 MiB leave between the ramdisk and the kernel's own size.
+        assert 5.5 <= kaslr["physical_bits"] <= 6.1
+
+    def test_layout_is_only_in_a_root_only_record(self, host, guest):
+        text = address_of(guest, "_stext")
+        public = host.run("xl list -l; xenstore-ls; xl dmesg; xenveil status --json; cat /var/log/xen/*.log")
+        public += guest.console() + guest.run("dmesg; cat /proc/cmdline")
+        for secret in f"{text:x}", f"{text - STOCK_TEXT:#x} ", f" {text - STOCK_TEXT}":
+            assert secret not in public
+        assert host.run("stat -c %a:%u /var/lib/xen/*.xenveil-layout") == "600:0\n"
+
+    def test_hotplug_and_ballooning_work(self, guest):
+        guest.xl("vcpu-set", "2")
+        guest.xl("mem-set", "200")
+        guest.run(
+            "until echo 1 >/sys/devices/system/cpu/cpu1/online; do sleep 0.2; done 2>/dev/null\n"
+            "until [ $(cat /sys/devices/system/xen_memory/xen_memory0/info/current_kb) -gt 200000 ];"
+            " do sleep 0.2; done"
+        )
+        assert guest.run("nproc") == "2"
+        run_workload(guest)
+        assert_healthy(guest)
+
+    def test_record_survives_save_and_restore(self, host, guest):
+        text, before = address_of(guest, "_stext"), guest.layers()
+        guest.xl("save", "random.saved")
+        host.run("xl restore random.saved; rm random.saved")
+        guest.find()
+        assert (address_of(guest, "_stext"), guest.layers()) == (text, before)
+
+
+def test_restore_cannot_add_kaslr(host):
+    with Guest(host, "plain") as guest:
+        guest.xl("save", "plain.saved")
+    result = host.attempt("echo 'kaslr = \"base\"' >>plain.cfg; xl restore plain.cfg plain.saved")
+    assert_refused(guest, "saved without kaslr", "restore it without that key", result=result)

@@ -1,0 +1,156 @@
+# SPDX-License-Identifier: MIT
+"""On two vCPUs and two CPUs, a kernel with hidden code still works, and still patches itself."""
+
+import errno
+import os
+import re
+
+import pytest
+
+from probing import NOP, PAGE, Probed, address_of, read_function, run_workload, scan_text
+
+TRACING = "cd /sys/kernel/debug/tracing\n"
+
+
+@pytest.fixture(scope="module")
+def guest(boot_host):
+    with (
+        boot_host("intel", cpus=2) as host,
+        Probed(host, "smp", args="xenveil.require=khide,kaslr", khide=1, kaslr="base", vcpus=2) as running,
+    ):
+        yield running
+
+
+@pytest.fixture
+def reads_no_code(guest):
+    """The kernel's own business must not look like an attack, nor raise a warning."""
+    before = guest.khide()
+    guest.run("dmesg -c")
+    yield before
+    after = guest.khide()
+    assert [after[key] - before[key] for key in ("emulated_reads", "refused_writes", "refused_other")] == [0, 0, 0]
+    assert "WARNING" not in guest.run("dmesg")
+
+
+def test_text_is_sealed_before_init(guest):
+    log = guest.run("dmesg")
+    assert log.index("KHide: kernel code is execute-only") < log.index("Run /init as init process")
+    assert "WARNING" not in log
+    text = guest.symbols("_stext", "_etext")
+    status = guest.khide()
+    assert status["state"] == "sealed"
+    assert status["hidden_pages"] * PAGE >= text["_etext"] - text["_stext"]
+    # The kernel's own check of the seal, and the probe module's look at its init code.
+    assert status["emulated_reads"] == 1 + 8
+
+
+def test_workload_runs_with_mitigations_on(guest, reads_no_code):
+    mitigations = guest.run("cd /sys/devices/system/cpu/vulnerabilities; cat meltdown mds")
+    assert "PTI" in mitigations
+    assert "Clear CPU buffers" in mitigations
+    assert guest.run("nproc") == "2"
+    run_workload(guest)
+
+
+def test_both_cpus_read_only_nops(guest, long):
+    assert scan_text(guest, PAGE if long else 8)[1] <= guest.khide()["declared_data_bytes"]
+    reader = address_of(guest, "copy_from_kernel_nofault") & -PAGE
+    both = guest.run(f"for c in 1 2; do taskset $c /guest-probe read {reader:x} 1000 >/tmp/$c & done; wait; cat /tmp/?")
+    assert bytes.fromhex(both) == NOP * 2 * PAGE
+
+
+@pytest.mark.parametrize(("probe", "place"), [("warn", "probe_warn"), ("core_warn", "refcount_warn_saturate")])
+def test_warn_is_survived(guest, reads_no_code, probe, place):
+    assert guest.probe(probe) == b""
+    log = guest.run("dmesg -c")
+    assert re.search(rf"WARNING: CPU: .* {place}\+", log)
+    assert re.search(r"^ run_write\+", log, re.M)
+    assert "Code: hidden by KHide" in log
+
+
+def test_exception_fixup_needs_no_decoding(guest, reads_no_code):
+    assert guest.probe("zeropad") == b"end" + bytes(5)
+
+
+def test_jump_labels_of_a_module(guest, reads_no_code):
+    assert [guest.probe("jump_label", on) for on in (1, 0, 1)] == [b"\1\1\1", b"\0\0\0", b"\1\1\1"]
+    assert guest.khide()["patches"] - reads_no_code["patches"] >= 9
+
+
+def test_static_calls_of_a_module(guest, reads_no_code):
+    assert [guest.probe("static_call", which) for which in (1, 2, 0, 1)] == [b"\1\1\7", bytes(3), bytes(3), b"\1\1\7"]
+
+
+def test_static_calls_of_the_core(guest, reads_no_code):
+    for mode in "full", "none", "voluntary":
+        assert f"({mode})" in guest.run(f"cd /sys/kernel/debug/sched; echo {mode} >preempt; cat preempt")
+        run_workload(guest, 1)
+    assert guest.khide()["patches"] - reads_no_code["patches"] > 1000
+
+
+def test_tracepoints(guest, reads_no_code):
+    switch = "events/sched/sched_process_exec/enable"
+    trace = guest.run(f"{TRACING}echo >trace; echo 1 >{switch}; /guest-probe kexec; echo 0 >{switch}; cat trace")
+    assert "filename=/guest-probe" in trace
+
+
+def test_ftrace_of_the_core_and_a_module(guest, reads_no_code):
+    guest.run(f"{TRACING}echo vfs_write probe_zeropad >set_ftrace_filter; echo function >current_tracer")
+    guest.probe("zeropad")
+    trace = guest.run(f"{TRACING}cat enabled_functions trace; echo nop >current_tracer; echo >set_ftrace_filter")
+    assert "vfs_write <-ksys_write" in trace
+    assert "probe_zeropad <-run_write" in trace
+
+
+@pytest.mark.long
+def test_every_function_can_be_traced_under_load(guest, reads_no_code):
+    trace = guest.run(
+        f"{TRACING}/guest-probe loop fork 20 & echo function_graph >current_tracer; wait $!\n"
+        "echo 0 >tracing_on; head -n 50 trace; echo nop >current_tracer; echo 1 >tracing_on"
+    )
+    assert "() {" in trace
+    assert guest.khide()["patches"] - reads_no_code["patches"] > 40000
+
+
+@pytest.fixture
+def kprobe(guest):
+    yield guest.run(f"{TRACING}echo p:ppid __x64_sys_getppid >kprobe_events; cat events/kprobes/ppid/id")
+    guest.run(f"{TRACING}echo >kprobe_events")
+
+
+def test_perf_counts_an_entry_kprobe_and_samples(guest, reads_no_code, kprobe):
+    hits, sampled = map(int, guest.run(f"/guest-probe perf {kprobe}").split())
+    assert hits == 100
+    assert sampled > 0
+
+
+def test_ebpf_runs_and_its_code_is_counted_as_readable(guest, reads_no_code, kprobe):
+    assert guest.run(f"/guest-probe bpf {kprobe} 0 0; /guest-probe bpf {kprobe} 1 0") == "0\n100"
+    guest.run(f"/guest-probe bpf {kprobe} 1 1000000 & echo $! >/run/bpf; sleep 1")
+    during = guest.khide()["guest_reported"]["readable_executable_pages"]
+    guest.run("kill $(cat /run/bpf); sleep 1")
+    assert during > reads_no_code["guest_reported"]["readable_executable_pages"]
+
+
+def test_what_cannot_work_fails_plainly(guest, reads_no_code):
+    middle = guest.attempt(f"{TRACING}echo p:middle vfs_write+5 >kprobe_events")
+    assert os.strerror(errno.EOPNOTSUPP) in middle.output
+    assert guest.run("/guest-probe kexec") == str(errno.EPERM)
+    assert os.strerror(errno.EPERM) in guest.attempt("echo disk >/sys/power/state").output
+    log = guest.run("dmesg")
+    for feature in "a kprobe other than at a function's entry", "kexec", "hibernation":
+        assert f"KHide: {feature} is not possible while code is hidden; it needs khide = 0" in log
+
+
+def test_only_declared_forms_at_declared_sites(guest):
+    assert [errno.errorcode.get(error) for error in guest.probe("rules", address_of(guest, "vfs_write"))] == [
+        None,  # a NOP at a function's entry
+        "EPERM",  # a return there
+        "ENOENT",  # a NOP one byte further
+        "EPERM",  # releasing the core
+        "EEXIST",  # hiding it twice
+        "EPERM",  # a one-time registration after the seal
+        "EPERM",  # exporting code
+        "EPERM",  # enabling KHide anew
+    ]
+    assert read_function(guest, "vfs_write") == NOP * 64

@@ -1,0 +1,151 @@
+# SPDX-License-Identifier: MIT
+"""One guest through its whole life. The tests build on each other, in order."""
+
+import re
+
+import pytest
+
+from probing import NOP, Probed, assert_healthy, assert_refused, free_pages, read_function, run_workload
+from xenveil_lab import Guest
+
+SETTINGS = {"khide": 1, "kaslr": "base", "memory": 112, "maxmem": 144, "vcpus": 1, "maxvcpus": 2}
+BALLOON = "/sys/devices/system/xen_memory/xen_memory0/info/current_kb"
+KEPT = ("state", "hidden_pages", "declared_data_bytes", "patch_sites", "guest_reported")
+
+
+def assert_protected(guest):
+    run_workload(guest, 2)
+    assert read_function(guest) == read_function(guest, "probe_fuzz") == NOP * 64
+    assert [guest.probe("jump_label", on) for on in (1, 0)] == [b"\1\1\1", b"\0\0\0"]
+    assert [layer["active"] for layer in guest.layers().values()] == [True, True]
+    assert_healthy(guest)
+
+
+def migrate(guest, options=""):
+    return guest.host.attempt(f"xl migrate -s '' {options} {guest.name} 'xl migrate-receive' 2>&1", 1800)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return tmp_path_factory.mktemp("saved") / "life.saved"
+
+
+class TestLife:
+    @pytest.fixture(scope="class")
+    def host(self, boot_host):
+        with boot_host("intel") as running:
+            yield running
+
+    @pytest.fixture(scope="class")
+    def free_at_start(self, host):
+        # Xen's heaps keep a few pages from the first domain on.
+        first = Guest(host, "first", **SETTINGS)
+        assert first.create("-p").status == 0
+        first.destroy()
+        return free_pages(host)
+
+    @pytest.fixture(scope="class")
+    def guest(self, host, free_at_start):
+        with Probed(host, "life", on_crash="restart", **SETTINGS) as running:
+            yield running
+
+    def test_populate_on_demand(self, guest):
+        guest.run("dd if=/dev/zero of=/tmp/fill bs=1M count=20; rm /tmp/fill")
+        assert_protected(guest)
+
+    def test_ballooning(self, guest):
+        for megabytes in 96, 140, 112:
+            guest.xl("mem-set", str(megabytes))
+            guest.run(f"until [ $(( ($(cat {BALLOON}) + 512) / 1024 )) = {megabytes} ]; do sleep 0.1; done")
+        assert_protected(guest)
+
+    def test_vcpu_hotplug(self, guest):
+        guest.xl("vcpu-set", "2")
+        guest.run("until echo 1 >/sys/devices/system/cpu/cpu1/online; do sleep 0.1; done 2>/dev/null")
+        assert guest.run("nproc; taskset 2 /guest-probe loop fork 2 >/dev/null") == "2"
+        assert_protected(guest)
+        guest.xl("vcpu-set", "1")
+        guest.run("until [ $(nproc) = 1 ]; do sleep 0.1; done")
+
+    def test_pause(self, guest):
+        guest.xl("pause")
+        assert guest.khide()["active"]
+        guest.xl("unpause")
+        assert_protected(guest)
+
+    def test_save_and_restore(self, host, guest, saved):
+        guest.probe("jump_label", 1)
+        before = guest.layers()
+        host.run("touch life.saved; chmod 644 life.saved")
+        guest.xl("save", "life.saved")
+        assert host.run("stat -c %a life.saved") == "600\n"
+
+        without = host.attempt("grep -v khide life.cfg >bare.cfg; xl restore bare.cfg life.saved")
+        assert_refused(guest, "saved with its code hidden", "khide = 1", result=without)
+
+        host.run("xl restore life.saved")
+        guest.find()
+        after = guest.layers()
+        assert after["kaslr"] == before["kaslr"]
+        assert [after["khide"][key] for key in KEPT] == [before["khide"][key] for key in KEPT]
+        # Already on, so nothing is patched now: the code came back as it was last patched.
+        assert guest.probe("jump_label", 1) == b"\1\1\1"
+        assert_protected(guest)
+        host.get("life.saved", saved)
+
+    def test_live_migration_under_load(self, guest, long):
+        guest.run(
+            "while [ ! -e /run/stop ]; do /guest-probe loop file 2 && insmod /probe.ko 2>&1 | grep -q exists &&"
+            " echo 1 >/sys/kernel/debug/tracing/events/sched/sched_process_exec/enable && sleep 0.1 &&"
+            " echo 0 >/sys/kernel/debug/tracing/events/sched/sched_process_exec/enable || echo failed >/run/load;"
+            " done >/dev/null 2>&1 &"
+        )
+        for _ in range(5 if long else 1):
+            old = guest.domid
+            result = migrate(guest)
+            assert result.status == 0, result.output
+            guest.find()
+            assert guest.domid != old
+            assert_protected(guest)
+        assert guest.run("touch /run/stop; sleep 0.5; cat /run/load 2>/dev/null || true") == ""
+
+    def test_source_runs_on_when_the_target_refuses(self, host, guest):
+        host.run("(cat life.cfg; echo khide_memory = 1) >tight.cfg")
+        old = guest.domid
+        result = migrate(guest, "-C tight.cfg")
+        assert result.status != 0
+        assert "exceeds khide_memory" in result.output
+        assert guest.find()
+        assert guest.domid == old
+        assert_protected(guest)
+
+    def test_reboot(self, guest):
+        guest.xl("reboot")
+        guest.wait_for_next_boot()
+        assert_protected(guest)
+
+    def test_crash(self, guest):
+        guest.run("(sleep 0.5; echo c >/proc/sysrq-trigger) &")
+        guest.wait_for_next_boot()
+        assert_protected(guest)
+
+    def test_soft_reset_is_refused(self, guest):
+        refused = guest.host.attempt(f"dom0-probe soft-reset {guest.domid}; xl dmesg | tail -n 20")
+        assert "KHide rules out soft reset" in refused.output
+
+    def test_xen_has_all_its_memory_back(self, host, guest, free_at_start, long):
+        host.run("for id in $(xl list | awk 'NR > 2 { print $2 }'); do xl destroy $id; done")
+        for _ in range(20 if long else 0):
+            with Probed(host, "brief", **SETTINGS) as brief:
+                assert read_function(brief) == NOP * 64
+        assert free_pages(host) == free_at_start
+        assert not re.search("BUG|Assertion|Xen WARN", host.console())
+
+
+@pytest.mark.parametrize(
+    ("vendor", "stock", "cause"),
+    [("amd", False, "khide needs Intel VT-x with EPT"), ("intel", True, "Unrecognised record 0x78760001")],
+)
+def test_host_that_cannot_enforce_it_refuses_the_saved_guest(boot_host, saved, vendor, stock, cause):
+    with boot_host(vendor, stock=stock, kernels=(), files={"/lab/life.saved": saved}) as host:
+        assert_refused(Guest(host, "life"), cause, result=host.attempt("xl restore life.saved"))

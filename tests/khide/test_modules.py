@@ -1,0 +1,135 @@
+# SPDX-License-Identifier: MIT
+"""Modules are hidden from load to unload, and no copy of any hidden code stays in the guest's memory."""
+
+import io
+import random
+import shutil
+import struct
+
+import pytest
+from elftools.elf.elffile import ELFFile
+
+from probing import NOP, PAGE, Probed, assert_healthy, make_disk, read_function
+from xenveil_lab import BUILD, Kernel
+
+SAMPLE = 64
+MEMORY_MB = 128
+# Opcodes that the kernel patches without a relocation or an alternative: jumps, NOPs, LOCK, runtime constants.
+PATCHED_BYTES = set(b"\xe8\xe9\xeb\x1f\x90\xf0\xcd\xc1")
+
+
+def module(name):
+    (path,) = Kernel().modules(name)
+    return path
+
+
+def changed_offsets(elf, text):
+    """Where loading and alternatives make the code in memory differ from the file's."""
+    changed = set()
+    if relocations := elf.get_section_by_name(".rela.text"):
+        for relocation in relocations.iter_relocations():
+            changed.update(range(relocation["r_offset"], relocation["r_offset"] + 8))
+        for relocation in elf.get_section_by_name(".rela.altinstructions").iter_relocations():
+            changed.update(range(relocation["r_addend"], relocation["r_addend"] + SAMPLE))
+    else:
+        table = elf.get_section_by_name(".altinstructions")
+        for index, (offset, size) in enumerate(struct.iter_unpack("<i8xBx", table.data())):
+            start = table["sh_addr"] + 14 * index + offset - text["sh_addr"]
+            changed.update(range(start, start + size))
+    return changed
+
+
+def samples_of(path, count):
+    elf = ELFFile(io.BytesIO(path.read_bytes()))
+    text = elf.get_section_by_name(".text")
+    code, changed = text.data(), changed_offsets(elf, text)
+    starts = random.Random(1).sample(range(0, len(code) - SAMPLE, SAMPLE), len(code) // SAMPLE - 1)
+    found = [
+        sample
+        for start in starts
+        if len(set(sample := code[start : start + SAMPLE])) >= 16
+        and PATCHED_BYTES.isdisjoint(sample)
+        and changed.isdisjoint(range(start, start + SAMPLE))
+    ][:count]
+    assert len(found) == count
+    return found
+
+
+@pytest.fixture(scope="module")
+def samples():
+    return [*samples_of(BUILD / "guest/vmlinux", 200), *samples_of(module("fuse"), 25), *samples_of(module("overlay"), 25)]
+
+
+@pytest.fixture(scope="module")
+def host(boot_host, tmp_path_factory, samples):
+    folder = tmp_path_factory.mktemp("modules")
+    (folder / "samples").write_bytes(bytes(byte ^ 0xFF for byte in b"".join(samples)))
+    (folder / "root").mkdir()
+    for name in "overlay", "dummy":
+        shutil.copy(module(name), folder / "root")
+    files = {"/lab/disk.img": make_disk(folder / "disk.img", folder / "root")}
+    with boot_host("intel", files=files, guest_files=[folder / "samples", module("fuse")]) as running:
+        yield running
+
+
+def start(host, **settings):
+    return Probed(host, "modules", memory=MEMORY_MB, disk=["/lab/disk.img,raw,xvda,ro"], **settings)
+
+
+def search(guest):
+    """One module comes from the initramfs, which switch_root would delete, and one from a disk."""
+    guest.run("insmod /fuse.ko; rm /fuse.ko; mount -r /dev/xvda /mnt; insmod /mnt/overlay.ko")
+    return guest.run(f"/guest-probe search /samples {MEMORY_MB << 20:x}").split()
+
+
+def test_control_finds_every_sample_and_may_probe_anywhere(host, samples):
+    with start(host) as guest:
+        assert search(guest) == [str(number) for number in range(len(samples))]
+        assert NOP * 8 not in read_function(guest, "fuse_dev_read")
+        guest.run("echo p:middle vfs_write+5 >/sys/kernel/debug/tracing/kprobe_events")
+        assert guest.run("/guest-probe kexec") == "0"
+
+
+class TestHidden:
+    @pytest.fixture(scope="class")
+    def guest(self, host):
+        with start(host, khide=1) as running:
+            yield running
+            assert_healthy(running)
+
+    def test_no_sample_is_anywhere_in_memory(self, guest):
+        assert search(guest) == []
+        assert read_function(guest, "fuse_dev_read") == NOP * 64
+
+    def test_hidden_module_works(self, guest):
+        mount = "mount -t overlay -o lowerdir=/mnt:/etc overlay /tmp"
+        assert "dummy.ko" in guest.run(f"{mount}; ls /tmp; umount /tmp")
+
+    def test_loads_and_unloads_leave_nothing_behind(self, host, guest, long):
+        def usage():
+            guest.run("sleep 1")
+            status = guest.khide()
+            return status["hidden_pages"], status["memory_bytes"], int(host.run("dom0-probe free-pages 0"))
+
+        # The first rounds split superpages and fill Xen's small-object heap.
+        cycle = "insmod /mnt/dummy.ko; rmmod dummy"
+        guest.run(f"{cycle}; {cycle}")
+        before = usage()
+        guest.run("insmod /mnt/dummy.ko")
+        text = ELFFile(io.BytesIO(module("dummy").read_bytes())).get_section_by_name(".text")
+        # Its init code is gone already.
+        assert usage()[0] - before[0] == -(-text["sh_size"] // PAGE)
+        guest.run(f"rmmod dummy; for i in $(seq {200 if long else 5}); do {cycle}; done", 3600)
+        assert usage() == before
+
+
+def test_module_beyond_the_allowance_is_not_loaded(host):
+    with start(host, khide=1, khide_memory=20) as guest:
+        assert guest.probe("fill", 3) == "ENOSPC"
+        before = guest.khide()["hidden_pages"]
+        assert "No space left" in guest.attempt("insmod /fuse.ko").output
+        assert "not loading fuse" in (log := guest.run("dmesg"))
+        assert "raise khide_memory" in log
+        assert guest.run("cut -d ' ' -f 1 /proc/modules") == "probe"
+        assert guest.khide()["hidden_pages"] == before
+        assert_healthy(guest)

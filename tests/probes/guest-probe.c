@@ -1,0 +1,266 @@
+/* SPDX-License-Identifier: MIT */
+/* What the tests need to do in a guest that busybox cannot. */
+
+#define _GNU_SOURCE
+#include <elf.h>
+#include <err.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/bpf.h>
+#include <linux/perf_event.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "workload.h"
+
+#define PAGE        4096
+#define NOP         0x90
+#define SAMPLE      64
+#define STRIDE      32
+#define MAX_SAMPLES 1024
+
+static uint64_t hex(const char *text)
+{
+    return strtoull(text, NULL, 16);
+}
+
+static void read_kernel(void *to, uint64_t address, size_t size)
+{
+    static Elf64_Phdr segments[64];
+    static Elf64_Ehdr header;
+    static int fd;
+
+    if ( !fd )
+    {
+        fd = must(open("/proc/kcore", O_RDONLY));
+        must(pread(fd, &header, sizeof(header), 0));
+        must(pread(fd, segments, sizeof(segments), header.e_phoff));
+    }
+
+    for ( Elf64_Phdr *s = segments; s < segments + header.e_phnum; s++ )
+        if ( s->p_type == PT_LOAD && address - s->p_vaddr < s->p_memsz &&
+             pread(fd, to, size, s->p_offset + address - s->p_vaddr) ==
+             (ssize_t)size )
+            return;
+
+    errx(1, "/proc/kcore does not have %lx", address);
+}
+
+/* read ADDRESS SIZE: the bytes, in hex. */
+static void do_read(char **argv)
+{
+    uint8_t bytes[PAGE];
+    size_t size = hex(argv[1]) < PAGE ? hex(argv[1]) : PAGE;
+
+    read_kernel(bytes, hex(argv[0]), size);
+    for ( size_t i = 0; i < size; i++ )
+        printf("%02x", bytes[i]);
+}
+
+/* scan START END SIZE: reads SIZE bytes of each page, and counts non-NOPs. */
+static void do_scan(char **argv)
+{
+    size_t size = hex(argv[2]), total = 0, other = 0, pages = 0, n = 0;
+    uint8_t bytes[PAGE];
+
+    for ( uint64_t page = hex(argv[0]); page < hex(argv[1]); page += PAGE )
+    {
+        size_t before = other;
+
+        read_kernel(bytes, page + n++ * size % PAGE, size);
+        for ( size_t i = 0; i < size; i++ )
+            other += bytes[i] != NOP;
+        pages += other != before;
+        total += size;
+    }
+
+    printf("%zu %zu %zu\n", total, other, pages);
+}
+
+/*
+ * search FILE SIZE: prints the numbers of the samples that are in the first
+ * SIZE bytes of RAM.  They stay complemented, lest the search find its own.
+ * Every STRIDE-aligned word is looked up in a filter of the samples' words.
+ */
+static void do_search(char **argv)
+{
+    static uint8_t samples[MAX_SAMPLES][SAMPLE], found[MAX_SAMPLES];
+    static uint8_t filter[1 << 22], window[3 * PAGE];
+    int ram = must(open("/sys/kernel/debug/probe/ram", O_RDONLY));
+    size_t count = must(read(must(open(argv[0], O_RDONLY)), samples,
+                             sizeof(samples))) / SAMPLE;
+    uint64_t word;
+
+#define SLOT(word) filter[((word) * 0x9e3779b97f4a7c15) >> 42]
+
+    for ( size_t s = 0; s < count; s++ )
+        for ( size_t shift = 0; shift < STRIDE; shift++ )
+        {
+            memcpy(&word, samples[s] + shift, 8);
+            SLOT(word) = 1;
+        }
+
+    for ( uint64_t page = 0; page <= hex(argv[1]); page += PAGE )
+    {
+        memmove(window + PAGE - STRIDE, window + 2 * PAGE - STRIDE,
+                PAGE + STRIDE);
+        must(pread(ram, window + 2 * PAGE, PAGE, page));
+
+        for ( uint8_t *at = window + PAGE; at < window + 2 * PAGE;
+              at += STRIDE )
+        {
+            memcpy(&word, at, 8);
+            word = ~word;
+            for ( size_t s = 0; SLOT(word) && s < count; s++ )
+                for ( size_t shift = 0; !found[s] && shift < STRIDE; shift++ )
+                {
+                    size_t i = 0;
+
+                    while ( i < SAMPLE &&
+                            (samples[s][i] ^ (at - shift)[i]) == 0xff )
+                        i++;
+                    found[s] = i == SAMPLE;
+                }
+        }
+    }
+
+    for ( size_t s = 0; s < count; s++ )
+        if ( found[s] )
+            printf("%zu\n", s);
+}
+
+static int open_event(struct perf_event_attr attr)
+{
+    attr.size = sizeof(attr);
+
+    return must(syscall(SYS_perf_event_open, &attr, 0, -1, -1, 0));
+}
+
+/* perf TRACEPOINT-ID: its hits in 100 calls of getppid(), and bytes sampled. */
+static void do_perf(char **argv)
+{
+    int sampler = open_event((struct perf_event_attr){
+        .type = PERF_TYPE_SOFTWARE, .config = PERF_COUNT_SW_CPU_CLOCK,
+        .sample_period = 100000,
+        .sample_type = PERF_SAMPLE_IP | PERF_SAMPLE_CALLCHAIN,
+    });
+    struct perf_event_mmap_page *ring =
+        mmap(NULL, 9 * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, sampler, 0);
+    int counter = open_event((struct perf_event_attr){
+        .type = PERF_TYPE_TRACEPOINT, .config = atoi(argv[0]),
+    });
+    uint64_t hits;
+
+    if ( ring == MAP_FAILED )
+        err(1, "mmap");
+
+    for ( int i = 0; i < 100; i++ )
+        getppid();
+    must(read(counter, &hits, sizeof(hits)));
+    run_loop("file", 200);
+
+    printf("%lu %llu\n", hits, ring->data_head);
+}
+
+/*
+ * bpf KPROBE-ID VERDICT SECONDS: its hits in 100 calls of getppid(), under a
+ * filter that returns VERDICT and stays loaded for SECONDS.
+ */
+static void do_bpf(char **argv)
+{
+    struct bpf_insn program[] = {
+        { .code = BPF_ALU64 | BPF_MOV | BPF_K, .imm = atoi(argv[1]) },
+        { .code = BPF_JMP | BPF_EXIT },
+    };
+    union bpf_attr load = {
+        .prog_type = BPF_PROG_TYPE_KPROBE, .insn_cnt = 2,
+        .insns = (uintptr_t)program, .license = (uintptr_t)"GPL",
+    };
+    int counter = open_event((struct perf_event_attr){
+        .type = PERF_TYPE_TRACEPOINT, .config = atoi(argv[0]),
+    });
+    uint64_t hits;
+
+    must(ioctl(counter, PERF_EVENT_IOC_SET_BPF,
+               must(syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof(load)))));
+    for ( int i = 0; i < 100; i++ )
+        getppid();
+    must(read(counter, &hits, sizeof(hits)));
+
+    printf("%lu\n", hits);
+    fflush(stdout);
+    sleep(atoi(argv[2]));
+}
+
+/* kexec: the errno of a call that loads nothing. */
+static void do_kexec(char **argv)
+{
+    printf("%d\n", syscall(SYS_kexec_load, 0, 0, NULL, 0) ? errno : 0);
+}
+
+/* loop NAME COUNT: the fewest TSC ticks that COUNT rounds took, of 5 tries. */
+static void do_loop(char **argv)
+{
+    uint64_t best = UINT64_MAX;
+
+    for ( int i = 0; i < 5; i++ )
+    {
+        uint64_t start = __builtin_ia32_rdtsc(), ticks;
+
+        run_loop(argv[0], atoi(argv[1]));
+        ticks = __builtin_ia32_rdtsc() - start;
+        if ( ticks < best )
+            best = ticks;
+    }
+
+    printf("%lu\n", best);
+}
+
+/* time-read ADDRESS: the fewest TSC ticks for 512 eight-byte kernel loads. */
+static void do_time_read(char **argv)
+{
+    uint64_t best = UINT64_MAX;
+    uint8_t bytes[PAGE];
+
+    for ( int i = 0; i < 10; i++ )
+    {
+        uint64_t start = __builtin_ia32_rdtsc(), ticks;
+
+        read_kernel(bytes, hex(argv[0]), PAGE);
+        ticks = __builtin_ia32_rdtsc() - start;
+        if ( ticks < best )
+            best = ticks;
+    }
+
+    printf("%lu\n", best);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct {
+        const char *name;
+        int arguments;
+        void (*run)(char **argv);
+    } commands[] = {
+        { "read", 2, do_read }, { "scan", 3, do_scan },
+        { "search", 2, do_search }, { "perf", 1, do_perf },
+        { "bpf", 3, do_bpf }, { "kexec", 0, do_kexec },
+        { "loop", 2, do_loop }, { "time-read", 1, do_time_read },
+    };
+
+    for ( size_t i = 0; i < sizeof(commands) / sizeof(*commands); i++ )
+        if ( argc == commands[i].arguments + 2 &&
+             !strcmp(argv[1], commands[i].name) )
+        {
+            commands[i].run(argv + 2);
+            return 0;
+        }
+
+    errx(2, "unknown command, or wrong arguments");
+}

@@ -1,0 +1,234 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Probes that would destroy real code where KHide is off. They fill a spare
+ * page instead, and hide it as the kernel hides a module.
+ */
+
+#include <linux/khide.h>
+#include <linux/sched.h>
+#include <linux/uaccess.h>
+#include <linux/unaligned.h>
+
+#include "probe.h"
+
+#define CONTENT		0xc3
+#define XENMEM_exchange	11
+
+static int hide(unsigned long gfn, u32 flags)
+{
+	struct xen_khide_op op = {
+		.u.hide.extent = { gfn, XEN_KHIDE_NO_GFN, XEN_KHIDE_NO_GFN, 1, flags },
+	};
+
+	return khide(XEN_KHIDE_hide, &op);
+}
+
+static int release(unsigned long gfn)
+{
+	struct xen_khide_op op = { .u.value = gfn };
+
+	return khide(XEN_KHIDE_release, &op);
+}
+
+static int with_page(u64 first_word, int (*probe)(void *page, u8 *result), u8 *result)
+{
+	unsigned long page = __get_free_page(GFP_KERNEL);
+	int ret;
+
+	if (!page)
+		return -ENOMEM;
+
+	memset((void *)page, CONTENT, PAGE_SIZE);
+	if (first_word)
+		*(u64 *)page = first_word;
+
+	ret = khide_enabled ? hide(gfn_of(page), XEN_KHIDE_transient) : 0;
+	if (!ret)
+		ret = probe((void *)page, result);
+
+	release(gfn_of(page));
+	free_page(page);
+	return ret;
+}
+
+static int write_word(void *page, u8 *result)
+{
+	__put_kernel_nofault(page, result, u64, fault);
+	return probe_load((unsigned long)page, result);
+fault:
+	return -EFAULT;
+}
+
+int probe_write(unsigned long unused, u8 *result)
+{
+	return with_page(0, write_word, result);
+}
+
+/* Uses the page as the page table of an address that this process does not use. */
+static int walk(void *page, u8 *result)
+{
+	const unsigned long addr = 100UL << PGDIR_SHIFT;
+	u64 *pud = (u64 *)get_zeroed_page(GFP_KERNEL), *pmd = (u64 *)get_zeroed_page(GFP_KERNEL);
+	u64 *pgd = (u64 *)pgd_offset(current->mm, addr);
+	int ret = -ENOMEM;
+
+	if (!pud || !pmd || *pgd)
+		goto free;
+
+	*pmd = __pa(page) | _KERNPG_TABLE;
+	*pud = __pa(pmd) | _KERNPG_TABLE;
+	preempt_disable();
+	WRITE_ONCE(*pgd, __pa(pud) | _KERNPG_TABLE);
+
+	ret = -EFAULT;
+	__get_kernel_nofault(result, addr, u64, unmap);
+	ret = sizeof(u64);
+unmap:
+	WRITE_ONCE(*pgd, 0);
+	asm volatile("invlpg (%0)" : : "r" (addr) : "memory");
+	preempt_enable();
+free:
+	free_page((unsigned long)pud);
+	free_page((unsigned long)pmd);
+	return ret;
+}
+
+int probe_walk(unsigned long unused, u8 *result)
+{
+	static const char marker[PAGE_SIZE] __aligned(PAGE_SIZE) = "walked!!";
+
+	return with_page(PFN_PHYS(gfn_of((unsigned long)marker)) | _PAGE_PRESENT | _PAGE_ACCESSED,
+			 walk, result);
+}
+
+int exchange_frame(xen_pfn_t gfn)
+{
+	struct {
+		struct xen_memory_reservation in, out;
+		xen_ulong_t nr_exchanged;
+	} args = { .in = { .nr_extents = 1, .domid = DOMID_SELF } };
+
+	set_xen_guest_handle(args.in.extent_start, &gfn);
+	args.out = args.in;
+	return HYPERVISOR_memory_op(XENMEM_exchange, &args);
+}
+
+int move_frame(xen_pfn_t from, xen_pfn_t to)
+{
+	struct xen_add_to_physmap args = {
+		.domid = DOMID_SELF, .space = XENMAPSPACE_gmfn, .idx = from, .gpfn = to,
+	};
+
+	return HYPERVISOR_memory_op(XENMEM_add_to_physmap, &args);
+}
+
+/* Returns whether Xen took the frame, whether it gave another, and the first byte. */
+static int repopulate(void *page, u8 *result)
+{
+	result[0] = reservation(XENMEM_decrease_reservation, gfn_of((unsigned long)page), 0);
+	result[1] = reservation(XENMEM_populate_physmap, gfn_of((unsigned long)page), 0);
+	result[2] = READ_ONCE(*(u8 *)page);
+	return 3;
+}
+
+int probe_repopulate(unsigned long unused, u8 *result)
+{
+	return with_page(0, repopulate, result);
+}
+
+static int exchange(void *page, u8 *result)
+{
+	return exchange_frame(gfn_of((unsigned long)page));
+}
+
+int probe_exchange(unsigned long unused, u8 *result)
+{
+	return with_page(0, exchange, result);
+}
+
+/* Moves the frame to another guest address, and reads it there. */
+static int remap(void *page, u8 *result)
+{
+	unsigned long other = get_zeroed_page(GFP_KERNEL), gfn = gfn_of((unsigned long)page);
+	int ret = other ? move_frame(gfn, gfn_of(other)) : -ENOMEM;
+
+	if (!ret) {
+		ret = probe_load(other, result);
+		reservation(XENMEM_populate_physmap, gfn, 0);
+	} else if (other && READ_ONCE(*(u8 *)other)) {
+		/* Xen frees the frame at the target before it tries the move. */
+		reservation(XENMEM_populate_physmap, gfn_of(other), 0);
+	}
+
+	free_page(other);
+	return ret;
+}
+
+int probe_remap(unsigned long unused, u8 *result)
+{
+	return with_page(0, remap, result);
+}
+
+static int release_and_read(void *page, u8 *result)
+{
+	release(gfn_of((unsigned long)page));
+	return probe_load((unsigned long)page, result);
+}
+
+int probe_release(unsigned long unused, u8 *result)
+{
+	return with_page(0, release_and_read, result);
+}
+
+/* Given a traceable function of the core kernel, returns the errno of each forbidden call. */
+int probe_rules(unsigned long function, u8 *result)
+{
+	struct xen_khide_patch patch = { slow_virt_to_phys((void *)function) };
+	struct xen_khide_op op = { .u.patches = { (unsigned long)&patch, 1 } };
+	unsigned long first_gfn = ALIGN_DOWN(gfn_of(function), XEN_KHIDE_MAX_EXTENT_PAGES);
+	u8 *next = result;
+
+	patch.form = XEN_KHIDE_FORM_nop;
+	*next++ = -khide(XEN_KHIDE_patch, &op);
+	patch.form = XEN_KHIDE_FORM_return;
+	*next++ = -khide(XEN_KHIDE_patch, &op);
+	patch = (struct xen_khide_patch) { patch.gpa + 1, XEN_KHIDE_FORM_nop };
+	*next++ = -khide(XEN_KHIDE_patch, &op);
+
+	*next++ = -release(first_gfn);
+	*next++ = -hide(first_gfn, XEN_KHIDE_transient);
+	*next++ = -hide(gfn_of((unsigned long)result), 0);
+	*next++ = -khide(XEN_KHIDE_export, &op);
+	*next++ = -khide(XEN_KHIDE_enable, &op);
+
+	return next - result;
+}
+
+int probe_gfn(unsigned long addr, u8 *result)
+{
+	put_unaligned(gfn_of(addr), (u64 *)result);
+	return sizeof(u64);
+}
+
+/* Hides spare pages, for good, until Xen refuses; then makes room for a few. */
+int probe_fill(unsigned long room, u8 *result)
+{
+	struct page *page, *next;
+	LIST_HEAD(pages);
+	int err;
+
+	do {
+		page = alloc_page(GFP_KERNEL);
+		err = page ? hide(page_to_pfn(page), XEN_KHIDE_transient) : -ENOMEM;
+		if (!err)
+			list_add(&page->lru, &pages);
+	} while (!err);
+
+	list_for_each_entry_safe(page, next, &pages, lru) {
+		if (!room--)
+			break;
+		release(page_to_pfn(page));
+	}
+
+	return err;
+}

@@ -1,0 +1,117 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* The ways in which Xen can be asked to read a page. */
+
+#include <linux/io.h>
+#include <linux/unaligned.h>
+
+#include <asm/apic.h>
+#include <asm/fixmap.h>
+#include <xen/grant_table.h>
+#include <xen/hvm.h>
+
+#include "probe.h"
+
+#define HVM_PARAM_VM_GENERATION_ID_ADDR	34
+#define DEBUG_PORT			0xe9
+
+/* An argument whose last field lies in the code, and that Xen gives back. */
+int probe_hypercall(unsigned long code, u8 *result)
+{
+	struct xen_hvm_param *set, get = {
+		.domid = DOMID_SELF, .index = HVM_PARAM_VM_GENERATION_ID_ADDR,
+	};
+	void *alias = map_between(code);
+	int err;
+
+	if (!alias)
+		return -ENOMEM;
+
+	set = alias - offsetof(struct xen_hvm_param, value);
+	set->domid = get.domid;
+	set->index = get.index;
+	err = HYPERVISOR_hvm_op(HVMOP_set_param, set) ?: HYPERVISOR_hvm_op(HVMOP_get_param, &get);
+	unmap_between(alias);
+
+	put_unaligned(get.value, (u64 *)result);
+	return err ?: sizeof(u64);
+}
+
+int probe_grant_copy(unsigned long code, u8 *result)
+{
+	static u8 buffer[RESULT_SIZE] __aligned(RESULT_SIZE);
+	struct gnttab_copy copy = {
+		.source = { .u.gmfn = gfn_of(code), .domid = DOMID_SELF },
+		.dest = {
+			.u.gmfn = gfn_of((unsigned long)buffer),
+			.domid = DOMID_SELF,
+			.offset = offset_in_page(buffer),
+		},
+		.len = RESULT_SIZE,
+	};
+
+	gnttab_batch_copy(&copy, 1);
+	memcpy(result, buffer, RESULT_SIZE);
+	return copy.status ? -EIO : RESULT_SIZE;
+}
+
+/* Grants a frame to this very domain, and maps the grant. */
+struct page *map_own_frame(unsigned long gfn)
+{
+	const u32 flags = GNTMAP_host_map | GNTMAP_readonly;
+	struct gnttab_map_grant_ref map;
+	struct page *page;
+	int ref = gnttab_grant_foreign_access(domid, gfn, 1);
+
+	if (ref < 0 || gnttab_alloc_pages(1, &page))
+		return NULL;
+
+	gnttab_set_map_op(&map, (unsigned long)page_address(page), flags, ref, domid);
+	if (gnttab_map_refs(&map, NULL, &page, 1) || map.status)
+		return NULL;
+
+	page->index = (u64)map.handle << 32 | ref;
+	return page;
+}
+
+void unmap_own_frame(struct page *page)
+{
+	struct gnttab_unmap_grant_ref unmap;
+
+	gnttab_set_unmap_op(&unmap, (unsigned long)page_address(page), GNTMAP_host_map,
+			    page->index >> 32);
+	gnttab_unmap_refs(&unmap, NULL, &page, 1);
+	gnttab_end_foreign_access((u32)page->index, NULL);
+	gnttab_free_pages(1, &page);
+}
+
+int probe_grant_map(unsigned long code, u8 *result)
+{
+	struct page *page = map_own_frame(gfn_of(code));
+
+	if (!page)
+		return -EIO;
+
+	probe_load((unsigned long)page_address(page), result);
+	unmap_own_frame(page);
+	return RESULT_SIZE;
+}
+
+/* Through the count of the APIC timer, which Xen guests leave masked. Needs nox2apic. */
+int probe_mmio(unsigned long code, u8 *result)
+{
+	void __iomem *reg = (void __iomem *)APIC_BASE + APIC_TMICT, *to = reg;
+
+	asm volatile("movsl" : "+D" (to), "+S" (code) : : "memory");
+	put_unaligned(readl(reg), (u32 *)result);
+	writel(0, reg);
+	return sizeof(u32);
+}
+
+/* Xen logs the printable ones of the page's first 128 bytes. */
+int probe_port(unsigned long code, u8 *result)
+{
+	outsb(DEBUG_PORT, "port<", 5);
+	outsb(DEBUG_PORT, (void *)code, 128);
+	outsb(DEBUG_PORT, ">port\n", 6);
+	return 0;
+}

@@ -1,0 +1,19 @@
+/* SPDX-License-Identifier: MIT */
+
+#ifndef WORKLOAD_H
+#define WORKLOAD_H
+
+#include <err.h>
+
+#define must(call) ({                   \
+    long result_ = (call);              \
+                                        \
+    if ( result_ < 0 )                  \
+        err(1, "%s", #call);            \
+    result_;                            \
+})
+
+/* syscall, fork, file or socket.  Exits if any data comes back wrong. */
+void run_loop(const char *name, int rounds);
+
+#endif

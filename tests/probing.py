@@ -1,0 +1,118 @@
+# SPDX-License-Identifier: MIT
+"""What the tests ask of guests, through tests/probes/."""
+
+import errno
+import io
+import subprocess
+from dataclasses import dataclass
+
+from elftools.elf.elffile import ELFFile
+
+from xenveil_lab import BUILD, Guest
+
+PROBES = BUILD / "probes"
+PAGE = 4096
+NOP = b"\x90"
+STOCK_TEXT = 0xFFFFFFFF81000000
+# A leaf function without any patch site, longer than a probe's 64 bytes.
+PLAIN_FUNCTION = "__siphash_unaligned"
+
+
+class Probed(Guest):
+    """A guest of our kernel that has the probe module loaded."""
+
+    def wait_until_ready(self):
+        super().wait_until_ready()
+        self.run(f"insmod /probe.ko domid={self.domid}")
+
+    def probe(self, name, argument=0):
+        """The probe's bytes, or the name of its errno."""
+        answer = self.run(f"exec 3<>/sys/kernel/debug/probe/run; echo {name} {argument:x} >&3; cat <&3")
+        return errno.errorcode[int(answer.split()[1])] if answer.startswith("error") else bytes.fromhex(answer)
+
+    def gfn(self, address):
+        return int.from_bytes(self.probe("gfn", address), "little")
+
+    def khide(self):
+        return self.layers()["khide"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    text: int
+    physical: int
+    direct_map: int
+    vmalloc: int
+    vmemmap: int
+    module: int
+
+
+def layout_of(guest):
+    names = ("page_offset_base", "vmalloc_base", "vmemmap_base")
+    symbols = guest.symbols("_stext", *names)
+    values = guest.run("".join(f"/guest-probe read {symbols[name]:x} 8; echo\n" for name in names)).split()
+    physical, module = guest.run("grep 'Kernel code' /proc/iomem; cut -d ' ' -f 6 /proc/modules").splitlines()
+    return Layout(
+        symbols["_stext"],
+        int(physical.split("-")[0], 16),
+        *(int.from_bytes(bytes.fromhex(value), "little") for value in values),
+        int(module, 16),
+    )
+
+
+def address_of(guest, name):
+    return guest.symbols(name)[name]
+
+
+def read_kernel(guest, address, size=64):
+    return bytes.fromhex(guest.run(f"/guest-probe read {address:x} {size:x}"))
+
+
+def read_function(guest, name=PLAIN_FUNCTION):
+    return read_kernel(guest, address_of(guest, name))
+
+
+def scan_text(guest, bytes_per_page):
+    """Reads the core text through /proc/kcore: (pages, bytes that are not NOPs, pages that have some)."""
+    text = guest.symbols("_stext", "_etext")
+    answer = guest.run(f"/guest-probe scan {text['_stext']:x} {text['_etext']:x} {bytes_per_page:x}", 3600)
+    total, other, pages = map(int, answer.split())
+    assert total == -(-(text["_etext"] - text["_stext"]) // PAGE) * bytes_per_page
+    return total // bytes_per_page, other, pages
+
+
+def run_workload(guest, rounds=10):
+    """The probe fails if any data comes back wrong."""
+    guest.run(f"for loop in fork file socket; do /guest-probe loop $loop {rounds}; done")
+
+
+def assert_healthy(guest):
+    assert guest.attempt("dmesg | grep -E 'WARNING:|BUG:|Oops|rcu: INFO'").output == ""
+
+
+def linked_bytes(name, size=64):
+    """The start of a function in our vmlinux."""
+    address = next(
+        int(line.split()[0], 16) for line in (BUILD / "guest/System.map").open() if line.split()[2] == name
+    )
+    text = ELFFile(io.BytesIO((BUILD / "guest/vmlinux").read_bytes())).get_section_by_name(".text")
+    return text.data()[address - text["sh_addr"] :][:size]
+
+
+def free_pages(host):
+    """Xen's, once it has finished freeing dead domains."""
+    host.run("while [ $(xl list | wc -l) -gt 2 ]; do sleep 1; done; sleep 2")
+    return int(host.run("dom0-probe free-pages 0"))
+
+
+def make_disk(image, folder, size="16M"):
+    subprocess.run(["/sbin/mke2fs", "-q", "-t", "ext4", "-d", folder, image, size], check=True)
+    return image
+
+
+def assert_refused(guest, *words, result=None):
+    """xl fails, says all these words in one line of ours, and leaves nothing behind."""
+    result = result or guest.create()
+    assert result.status != 0
+    assert any(all(word in line for word in words) for line in result.output.splitlines()), result.output
+    assert guest.host.run("xl list | tail -n +3; ls /var/lib/xen | grep -v '^userdata-.\\.0\\.' || true") == ""

@@ -1,0 +1,47 @@
+# SPDX-License-Identifier: MIT
+"""xenveil.require= is the only guard on a host that has fallen back to stock Xen."""
+
+import subprocess
+
+import pytest
+
+from probing import STOCK_TEXT, address_of
+from xenveil_lab import BUILD, Guest, make_initrd
+
+
+class TestOnStockXen:
+    @pytest.fixture(scope="class")
+    def host(self, boot_host):
+        with boot_host("amd", stock=True) as running:
+            yield running
+
+    def test_keys_alone_are_ignored(self, host):
+        with Guest(host, "silent", kaslr="base", khide=1) as guest:
+            assert address_of(guest, "_stext") == STOCK_TEXT
+            assert not any(layer["active"] for layer in guest.layers().values())
+            assert "not xenveil's Xen" in host.run("xenveil status")
+
+    @pytest.mark.parametrize(
+        ("layer", "remedy"), [("kaslr", 'kaslr = "base"'), ("khide", "khide = 1"), ("khdie", "no such layer")]
+    )
+    def test_guest_powers_off_before_init(self, host, layer, remedy):
+        guest = Guest(host, layer, args=f"xenveil.require={layer}", kaslr="base", khide=1, on_crash="restart")
+        assert guest.create().status == 0
+        guest.wait_until_gone()
+        console = guest.console()
+        assert f"{layer} is required but not in force" in console
+        assert remedy in console
+        assert "guest-ready" not in console
+        assert not guest.find()
+
+
+@pytest.mark.parametrize(("args", "boots"), [("xenveil.require=kaslr", True), ("nokaslr xenveil.require=kaslr", False)])
+def test_kernel_is_an_ordinary_bzimage(tmp_path, args, boots):
+    command = [
+        *"qemu-system-x86_64 -m 256 -nographic -no-reboot -nic none -monitor none".split(),
+        *("-kernel", BUILD / "guest/vmlinuz", "-initrd", make_initrd(tmp_path / "initrd")),
+        *("-append", f"console=ttyS0 panic=-1 rdinit=/bin/poweroff {args} -- -f"),
+    ]
+    console = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=300).stdout
+    assert (b"Run /bin/poweroff as init process" in console) == boots
+    assert (b"kaslr is required but not in force" in console) != boots
