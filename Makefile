@@ -9,7 +9,7 @@ PYTHON := /usr/bin/python3
 # Each test module keeps one emulator busy.
 PYTEST := $(PYTHON) -m pytest -n $(or $(JOBS),auto) --maxprocesses 8 --dist loadfile
 
-.PHONY: all xen linux lab tools probes packages demo test test-long bench lint update clean
+.PHONY: all xen linux lab tools probes test-inputs packages demo test test-long bench lint update clean
 
 all: xen linux lab tools
 
@@ -20,19 +20,22 @@ xen linux lab tools: packages
 	@scripts/build-$@
 
 probes: all
-	@scripts/install-packages test
 	@scripts/build-probes
+
+test-inputs: probes
+	@scripts/install-packages test
+	@scripts/build-debian-root
 
 demo:
 	@echo "From nothing on 2 cores: apt 2 min, Xen 4, the guest kernel 18, the emulator 3, the demo 2."
 	@echo "Later runs take only the last step."
-	@$(MAKE) --no-print-directory all
+	@$(MAKE) --no-print-directory probes
 	@PYTHONPATH=tests/lab $(PYTHON) tests/demo.py
 
-test: probes
+test: test-inputs
 	$(PYTEST) $(TESTS)
 
-test-long: probes
+test-long: test-inputs
 	@scripts/build-xen debug
 	$(PYTEST) --long $(TESTS)
 

@@ -38,7 +38,7 @@ LIST
 
 # unpack_packages DIR PACKAGE...: the packages' files, without installing them.
 unpack_packages() (
-    cd "$1"
+    cd "$1" || exit
     shift
     refresh_apt_lists
     private_apt apt-get download "$@"

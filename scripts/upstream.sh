@@ -5,7 +5,7 @@
 . "$TOP/scripts/apt.sh"
 
 fetch_xen() {
-    cd "$1"
+    cd "$1" || exit
     download_source xen "$SERIES"
     dpkg-source --no-copy --extract xen_*.dsc source
     rm xen_*
@@ -13,7 +13,7 @@ fetch_xen() {
 
 fetch_linux() {
     unpack_packages "$1" "linux-source-$SERIES"
-    cd "$1"
+    cd "$1" || exit
     mkdir source
     tar -xf "usr/src/linux-source-$SERIES.tar.xz" -C source --strip-components=1
     cut -f2 versions >version

@@ -3,8 +3,10 @@ import contextlib
 
 import pytest
 
-from probing import PROBES
-from xenveil_lab import Host, Kernel, Machine
+pytest.register_assert_rewrite("probing")
+
+from probing import PROBES  # noqa: E402
+from xenveil_lab import Host, Kernel, Machine  # noqa: E402
 
 
 def pytest_addoption(parser):

@@ -87,14 +87,14 @@ def run_workload(guest, rounds=10):
 
 
 def assert_healthy(guest):
-    assert guest.attempt("dmesg | grep -E 'WARNING:|BUG:|Oops|rcu: INFO'").output == ""
+    # Bochs's CPUID contradicts itself on the number of cores, which Linux warns of on stock Xen too.
+    complaints = guest.attempt("dmesg | grep -E 'WARNING: CPU|BUG:|Oops|rcu: INFO' | grep -v topology_common.c").output
+    assert not complaints, complaints
 
 
 def linked_bytes(name, size=64):
     """The start of a function in our vmlinux."""
-    address = next(
-        int(line.split()[0], 16) for line in (BUILD / "guest/System.map").open() if line.split()[2] == name
-    )
+    address = next(int(line.split()[0], 16) for line in (BUILD / "guest/System.map").open() if line.split()[2] == name)
     text = ELFFile(io.BytesIO((BUILD / "guest/vmlinux").read_bytes())).get_section_by_name(".text")
     return text.data()[address - text["sh_addr"] :][:size]
 

@@ -12,7 +12,7 @@
 
 /* In address_space.flags: erase the contents when the file is deleted. */
 #define AS_KHIDE_SCRUB	31
-static_assert(AS_KHIDE_SCRUB >= AS_FOLIO_ORDER_MAX + AS_FOLIO_ORDER_BITS);
+static_assert(!(BIT(AS_KHIDE_SCRUB) & AS_FOLIO_ORDER_MASK));
 
 /* Can the folio be wiped without anybody seeing it? */
 typedef bool (*claim_t)(struct address_space *mapping, struct folio *folio);

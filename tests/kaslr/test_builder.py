@@ -31,7 +31,8 @@ def host(boot_host, tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
     for name, data in variants.items():
         (folder / name).write_bytes(data)
-    with boot_host("amd", files={"/lab/images": folder, "/lab/debian": BUILD / "lab/debian-6.12/vmlinuz"}) as running:
+    files = {"/lab/images": folder, "/lab/debian-xl": BUILD / "lab/stock-xen/usr/lib/xen-4.17/bin/xl"}
+    with boot_host("amd", files=files) as running:
         yield running
 
 
@@ -79,9 +80,11 @@ def test_every_compression_is_randomized(host, compression, long):
         guest.destroy()
 
 
-def test_settings_reach_libxl_as_libvirt_passes_them(host):
+def test_client_built_against_stock_libxl_can_ask(host):
+    """As libvirt does: Debian's own xl, on our libraries."""
     guest = Guest(host, "extra", device_model_args=["xenveil.kaslr=base"])
-    assert guest.create("-p").status == 0
+    host.put("extra.cfg", guest.config().encode())
+    host.run("./debian-xl create -p extra.cfg")
     assert guest.layers()["kaslr"]["active"]
     guest.destroy()
 
@@ -132,7 +135,7 @@ class TestRandomizedGuest:
         assert host.run("stat -c %a:%u /var/lib/xen/*.xenveil-layout") == "600:0\n"
 
     def test_hotplug_and_ballooning_work(self, guest):
-        guest.xl("vcpu-set", "2")
+        guest.xl("vcpu-set --ignore-host", "2")
         guest.xl("mem-set", "200")
         guest.run(
             "until echo 1 >/sys/devices/system/cpu/cpu1/online; do sleep 0.2; done 2>/dev/null\n"

@@ -4,8 +4,8 @@
 import re
 import struct
 
-from probing import NOP, Probed, assert_healthy, free_pages, read_function, run_workload
-from xenveil_lab import BUILD, Guest
+from probing import NOP, PLAIN_FUNCTION, Probed, address_of, assert_healthy, free_pages, read_function, run_workload
+from xenveil_lab import BUILD
 
 
 def test_random_hypercalls(boot_host, long):
@@ -13,9 +13,14 @@ def test_random_hypercalls(boot_host, long):
     machine = {"cpus": 2, "hypervisor": BUILD / "xen-debug/boot/xen.gz"} if long else {}
     with boot_host("intel", **machine) as host:
         assert ("debug=y" in host.console()) == long
-        with Guest(host, "neighbour", khide=1, memory=96) as neighbour:
+        with Probed(host, "neighbour", khide=1, memory=96) as neighbour:
             before = neighbour.layers()["khide"]
             with Probed(host, "hostile", khide=1, vcpus=2, memory=112, maxmem=128) as hostile:
+                for guest, peer in (neighbour, hostile), (hostile, neighbour):
+                    guest.run(f"echo {peer.domid} >/sys/module/probe/parameters/peer")
+                reference = neighbour.probe("grant", address_of(neighbour, PLAIN_FUNCTION))
+                assert hostile.probe("map_grant", int.from_bytes(reference, "little")) == NOP * 64
+
                 answers = hostile.run(
                     f"for cpu in 1 2; do taskset $cpu sh -c 'exec 3<>/sys/kernel/debug/probe/run;"
                     f" echo fuzz ${{0}}{calls // 2:08x} >&3; cat <&3; echo' $cpu >/tmp/$cpu & done; wait; cat /tmp/?",

@@ -7,15 +7,16 @@ import re
 
 import pytest
 
-from probing import NOP, PAGE, Probed, address_of, read_function, run_workload, scan_text
+from probing import NOP, PAGE, Probed, address_of, assert_healthy, read_function, run_workload, scan_text
 
 TRACING = "cd /sys/kernel/debug/tracing\n"
 
 
 @pytest.fixture(scope="module")
 def guest(boot_host):
+    """With executable superpages, which the other hosts, like the CPU that Bochs models, do without."""
     with (
-        boot_host("intel", cpus=2) as host,
+        boot_host("intel", cpus=2, xen_args=["ept=exec-sp"]) as host,
         Probed(host, "smp", args="xenveil.require=khide,kaslr", khide=1, kaslr="base", vcpus=2) as running,
     ):
         yield running
@@ -29,13 +30,13 @@ def reads_no_code(guest):
     yield before
     after = guest.khide()
     assert [after[key] - before[key] for key in ("emulated_reads", "refused_writes", "refused_other")] == [0, 0, 0]
-    assert "WARNING" not in guest.run("dmesg")
+    assert_healthy(guest)
 
 
 def test_text_is_sealed_before_init(guest):
     log = guest.run("dmesg")
     assert log.index("KHide: kernel code is execute-only") < log.index("Run /init as init process")
-    assert "WARNING" not in log
+    assert_healthy(guest)
     text = guest.symbols("_stext", "_etext")
     status = guest.khide()
     assert status["state"] == "sealed"

@@ -60,11 +60,11 @@ class TestLife:
         assert_protected(guest)
 
     def test_vcpu_hotplug(self, guest):
-        guest.xl("vcpu-set", "2")
+        guest.xl("vcpu-set --ignore-host", "2")
         guest.run("until echo 1 >/sys/devices/system/cpu/cpu1/online; do sleep 0.1; done 2>/dev/null")
         assert guest.run("nproc; taskset 2 /guest-probe loop fork 2 >/dev/null") == "2"
         assert_protected(guest)
-        guest.xl("vcpu-set", "1")
+        guest.xl("vcpu-set --ignore-host", "1")
         guest.run("until [ $(nproc) = 1 ]; do sleep 0.1; done")
 
     def test_pause(self, guest):

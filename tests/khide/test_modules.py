@@ -29,7 +29,8 @@ def changed_offsets(elf, text):
     if relocations := elf.get_section_by_name(".rela.text"):
         for relocation in relocations.iter_relocations():
             changed.update(range(relocation["r_offset"], relocation["r_offset"] + 8))
-        for relocation in elf.get_section_by_name(".rela.altinstructions").iter_relocations():
+        alternatives = elf.get_section_by_name(".rela.altinstructions")
+        for relocation in alternatives.iter_relocations() if alternatives else ():
             changed.update(range(relocation["r_addend"], relocation["r_addend"] + SAMPLE))
     else:
         table = elf.get_section_by_name(".altinstructions")
@@ -57,7 +58,11 @@ def samples_of(path, count):
 
 @pytest.fixture(scope="module")
 def samples():
-    return [*samples_of(BUILD / "guest/vmlinux", 200), *samples_of(module("fuse"), 25), *samples_of(module("overlay"), 25)]
+    return [
+        *samples_of(BUILD / "guest/vmlinux", 200),
+        *samples_of(module("fuse"), 25),
+        *samples_of(module("overlay"), 25),
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -128,8 +133,7 @@ def test_module_beyond_the_allowance_is_not_loaded(host):
         assert guest.probe("fill", 3) == "ENOSPC"
         before = guest.khide()["hidden_pages"]
         assert "No space left" in guest.attempt("insmod /fuse.ko").output
-        assert "not loading fuse" in (log := guest.run("dmesg"))
-        assert "raise khide_memory" in log
+        assert "raise khide_memory" in guest.run("dmesg | grep 'not loading fuse'")
         assert guest.run("cut -d ' ' -f 1 /proc/modules") == "probe"
         assert guest.khide()["hidden_pages"] == before
         assert_healthy(guest)

@@ -19,7 +19,7 @@ from probing import (
 )
 
 CPU_READERS = ("load", "direct_map", "alias", "cross_into", "movs", "lods", "cmps", "sse", "avx", "gather")
-XEN_READERS = ("hypercall", "grant_copy", "grant_map", "mmio")
+XEN_READERS = ("hypercall", "grant_copy", "mmio")
 
 
 @pytest.fixture(scope="module")
@@ -40,19 +40,30 @@ def guest(host, hidden):
         assert_healthy(running)
 
 
-@pytest.fixture(scope="module", params=[PLAIN_FUNCTION, "probe_fuzz"], ids=["core", "module"])
-def page(request, guest):
-    return address_of(guest, request.param) & -PAGE
-
-
 @pytest.fixture(scope="module")
-def expected(guest, hidden, page):
-    """What a read of the page should give."""
-    if hidden:
-        return NOP * PAGE
-    code = read_kernel(guest, page, PAGE)
-    assert len(set(code)) > 50
-    return code
+def targets(guest, hidden):
+    """A page of the core and one of a module, each with what a read of it should give."""
+    found = {}
+    for name, address in guest.symbols(PLAIN_FUNCTION, "probe_fuzz").items():
+        code = NOP * PAGE if hidden else read_kernel(guest, address & -PAGE, PAGE)
+        assert hidden or len(set(code)) > 50
+        found[name] = address & -PAGE, code
+    return found
+
+
+@pytest.fixture(params=[PLAIN_FUNCTION, "probe_fuzz"], ids=["core", "module"])
+def target(request, targets):
+    return targets[request.param]
+
+
+@pytest.fixture
+def page(target):
+    return target[0]
+
+
+@pytest.fixture
+def expected(target):
+    return target[1]
 
 
 def test_kcore_shows_a_function(guest, hidden):
@@ -97,6 +108,11 @@ def test_foreign_map(host, guest, page, expected):
     assert bytes.fromhex(host.run(f"dom0-probe map {guest.domid} {guest.gfn(page):x}")) == expected[:64]
 
 
+def test_grant_map(host, guest, page, expected):
+    reference = int.from_bytes(guest.probe("grant", page), "little")
+    assert bytes.fromhex(host.run(f"dom0-probe map-grant {guest.domid} {reference:x}")) == expected[:64]
+
+
 def test_port_io(host, guest, hidden, page, expected):
     host.run("xl dmesg -c")
     assert guest.probe("port", page) == b""
@@ -138,7 +154,7 @@ def test_init_code_of_a_module(guest, hidden):
 
 @pytest.mark.parametrize("feature", ["mem_access", "vm_event", "altp2m"])
 def test_other_users_of_the_p2m_are_refused_by_name(host, guest, hidden, feature):
-    error = int(host.run(f"xl dmesg -c >/dev/null; dom0-probe {feature} {guest.domid} 100"))
+    error = int(host.run(f"xl dmesg -c >/dev/null; dom0-probe {feature} {guest.domid} 100 2>/dev/null"))
     assert (error != 0) == hidden
     assert bool(re.search(f"KHide rules out .*{feature}", host.run("xl dmesg"))) == hidden
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* dom0-probe COMMAND DOMID [GFN]: what the tests need of libxenctrl. */
+/* dom0-probe COMMAND DOMID [GFN or REF]: what the tests need of libxenctrl. */
 
 #define XC_WANT_COMPAT_MAP_FOREIGN_API
 #include <err.h>
@@ -9,6 +9,15 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <xenctrl.h>
+#include <xengnttab.h>
+
+static void print_page(const uint8_t *page)
+{
+    if ( !page )
+        err(1, "map");
+    for ( int i = 0; i < 64; i++ )
+        printf("%02x", page[i]);
+}
 
 static void print_errno(int failed)
 {
@@ -23,19 +32,15 @@ int main(int argc, char **argv)
     uint32_t domid, port;
 
     if ( !xch || argc < 3 )
-        errx(2, "usage, in dom0: dom0-probe COMMAND DOMID [GFN]");
+        errx(2, "usage, in dom0: dom0-probe COMMAND DOMID [GFN or REF]");
     domid = atoi(argv[2]);
 
     if ( !strcmp(command, "map") )
-    {
-        const uint8_t *page = xc_map_foreign_range(xch, domid, XC_PAGE_SIZE,
-                                                   PROT_READ, gfn);
-
-        if ( !page )
-            err(1, "map");
-        for ( int i = 0; i < 64; i++ )
-            printf("%02x", page[i]);
-    }
+        print_page(xc_map_foreign_range(xch, domid, XC_PAGE_SIZE, PROT_READ,
+                                        gfn));
+    else if ( !strcmp(command, "map-grant") )
+        print_page(xengnttab_map_grant_ref(xengnttab_open(NULL, 0), domid, gfn,
+                                           PROT_READ));
     else if ( !strcmp(command, "cpu-time") )
     {
         xc_domaininfo_t info;

@@ -25,7 +25,7 @@ def make_initrd(target: Path, drivers: Iterable[Path] = (), files: Iterable[Path
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         add_busybox(root)
-        for path in HERE / "guest/init", *files:
+        for path in HERE / "guest/init", HERE / "guest/agent", *files:
             shutil.copy(built(path), root)
         (root / "drivers").mkdir()
         for driver in drivers:

@@ -63,8 +63,9 @@ class Machine:
 
     def _bochs(self, scratch: Path, control_tty: str) -> list[str]:
         syslinux = Path("/usr/lib/syslinux/modules/bios")
-        for path in Path("/usr/lib/ISOLINUX/isolinux.bin"), *(
-            syslinux / f"{name}.c32" for name in ("ldlinux", "libcom32", "mboot")
+        for path in (
+            Path("/usr/lib/ISOLINUX/isolinux.bin"),
+            *(syslinux / f"{name}.c32" for name in ("ldlinux", "libcom32", "mboot")),
         ):
             shutil.copy(built(path), scratch / "boot")
         # Without apicv=0 the first VMLAUNCH fails.

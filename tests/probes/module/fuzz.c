@@ -25,7 +25,7 @@ struct fuzzer {
 	u32 counts[NR_COUNTS];
 };
 
-static unsigned long pool, granted;
+static unsigned long pool;
 static DEFINE_MUTEX(setup_lock);
 
 static u32 below(struct fuzzer *f, u32 limit)
@@ -57,8 +57,8 @@ static u64 some_gfn(struct fuzzer *f)
 	switch (below(f, 16)) {
 	case 0:		/* sealed */
 		return gfn_of((unsigned long)schedule);
-	case 1:		/* a grant mapping */
-		return granted;
+	case 1:		/* another domain's */
+		return foreign_gfn;
 	case 2:		/* the APIC */
 		return 0xfee00;
 	case 3:		/* unmapped */
@@ -186,19 +186,19 @@ static void disturb_frames(struct fuzzer *f)
 
 static int set_up(void)
 {
-	struct page *pages, *mapping;
+	struct page *pages;
 
 	guard(mutex)(&setup_lock);
+	if (!foreign_gfn)
+		return -ENXIO;
 	if (pool)
 		return 0;
 
 	pages = alloc_pages(GFP_KERNEL | __GFP_ZERO, POOL_ORDER);
-	mapping = map_own_frame(gfn_of((unsigned long)&pool));
-	if (!pages || !mapping)
+	if (!pages)
 		return -ENOMEM;
 
 	pool = page_to_pfn(pages);
-	granted = page_to_pfn(mapping);
 	return 0;
 }
 

@@ -23,14 +23,16 @@ static const struct {
 } probes[] = {
 	PROBE(load), PROBE(direct_map), PROBE(alias), PROBE(cross_into), PROBE(cross_out_of),
 	PROBE(movs), PROBE(lods), PROBE(cmps), PROBE(sse), PROBE(avx), PROBE(gather), PROBE(self),
-	PROBE(hypercall), PROBE(grant_copy), PROBE(grant_map), PROBE(mmio), PROBE(port),
-	PROBE(write), PROBE(walk), PROBE(repopulate), PROBE(exchange), PROBE(remap),
+	PROBE(hypercall), PROBE(grant_copy), PROBE(grant), PROBE(map_grant), PROBE(mmio),
+	PROBE(port), PROBE(write), PROBE(walk), PROBE(repopulate), PROBE(exchange), PROBE(remap),
 	PROBE(release), PROBE(rules), PROBE(gfn), PROBE(fill), PROBE(fuzz),
 	PROBE(warn), PROBE(core_warn), PROBE(zeropad), PROBE(jump_label), PROBE(static_call),
 };
 
-unsigned int domid;
+/* This domain, and the one that it shares grants with. */
+unsigned int domid, peer;
 module_param(domid, uint, 0600);
+module_param(peer, uint, 0600);
 
 static struct dentry *folder;
 

@@ -18,6 +18,9 @@
  */
 typedef int probe_fn(unsigned long arg, u8 *result);
 
+/* main.c */
+extern unsigned int domid, peer;
+
 /* readers.c */
 probe_fn probe_load, probe_direct_map, probe_alias, probe_cross_into, probe_cross_out_of;
 probe_fn probe_movs, probe_lods, probe_cmps, probe_sse, probe_avx, probe_gather, probe_self;
@@ -25,10 +28,8 @@ void *map_between(unsigned long code);
 void unmap_between(void *code);
 
 /* xen.c */
-probe_fn probe_hypercall, probe_grant_copy, probe_grant_map, probe_mmio, probe_port;
-struct page *map_own_frame(unsigned long gfn);
-void unmap_own_frame(struct page *page);
-extern unsigned int domid;
+probe_fn probe_hypercall, probe_grant_copy, probe_grant, probe_map_grant, probe_mmio, probe_port;
+extern unsigned long foreign_gfn;
 
 /* frames.c */
 probe_fn probe_write, probe_walk, probe_repopulate, probe_exchange, probe_remap, probe_release;

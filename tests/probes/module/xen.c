@@ -14,6 +14,8 @@
 #define HVM_PARAM_VM_GENERATION_ID_ADDR	34
 #define DEBUG_PORT			0xe9
 
+unsigned long foreign_gfn;
+
 /* An argument whose last field lies in the code, and that Xen gives back. */
 int probe_hypercall(unsigned long code, u8 *result)
 {
@@ -54,46 +56,31 @@ int probe_grant_copy(unsigned long code, u8 *result)
 	return copy.status ? -EIO : RESULT_SIZE;
 }
 
-/* Grants a frame to this very domain, and maps the grant. */
-struct page *map_own_frame(unsigned long gfn)
+/* Grants the page to the peer, for good. Returns the reference. */
+int probe_grant(unsigned long code, u8 *result)
 {
-	const u32 flags = GNTMAP_host_map | GNTMAP_readonly;
+	int ref = gnttab_grant_foreign_access(peer, gfn_of(code), 1);
+
+	put_unaligned(ref, (u32 *)result);
+	return ref < 0 ? ref : sizeof(u32);
+}
+
+/* Maps a grant of the peer's, for good. */
+int probe_map_grant(unsigned long ref, u8 *result)
+{
 	struct gnttab_map_grant_ref map;
 	struct page *page;
-	int ref = gnttab_grant_foreign_access(domid, gfn, 1);
 
-	if (ref < 0 || gnttab_alloc_pages(1, &page))
-		return NULL;
+	if (gnttab_alloc_pages(1, &page))
+		return -ENOMEM;
 
-	gnttab_set_map_op(&map, (unsigned long)page_address(page), flags, ref, domid);
+	gnttab_set_map_op(&map, (unsigned long)page_address(page),
+			  GNTMAP_host_map | GNTMAP_readonly, ref, peer);
 	if (gnttab_map_refs(&map, NULL, &page, 1) || map.status)
-		return NULL;
-
-	page->index = (u64)map.handle << 32 | ref;
-	return page;
-}
-
-void unmap_own_frame(struct page *page)
-{
-	struct gnttab_unmap_grant_ref unmap;
-
-	gnttab_set_unmap_op(&unmap, (unsigned long)page_address(page), GNTMAP_host_map,
-			    page->index >> 32);
-	gnttab_unmap_refs(&unmap, NULL, &page, 1);
-	gnttab_end_foreign_access((u32)page->index, NULL);
-	gnttab_free_pages(1, &page);
-}
-
-int probe_grant_map(unsigned long code, u8 *result)
-{
-	struct page *page = map_own_frame(gfn_of(code));
-
-	if (!page)
 		return -EIO;
 
-	probe_load((unsigned long)page_address(page), result);
-	unmap_own_frame(page);
-	return RESULT_SIZE;
+	foreign_gfn = page_to_pfn(page);
+	return probe_load((unsigned long)page_address(page), result);
 }
 
 /* Through the count of the APIC timer, which Xen guests leave masked. Needs nox2apic. */

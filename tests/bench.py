@@ -1,0 +1,100 @@
+# SPDX-License-Identifier: MIT
+"""make bench: what KHide costs, beside khide = 0 in the same run. docs/performance.md has the method."""
+
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from xenveil_lab import BUILD, Guest, Host, Kernel, LabError, Machine
+from xenveil_lab.common import progress
+
+BOOTS = 3
+MEMORY_MB = 256
+PAGE = 4096
+IDLE_SECONDS = 10
+LOOPS = {"syscall": 2000, "file": 100, "socket": 100, "fork": 10}
+EXIT_COUNTERS = ("emulated_reads", "refused_writes", "refused_other", "patches")
+
+
+@dataclass
+class Figures:
+    instructions: dict[str, float] = field(default_factory=dict)
+    exits: dict[str, int] = field(default_factory=dict)
+    host_memory: int = 0
+    status: dict[str, int] = field(default_factory=dict)
+
+
+def exits(guest: Guest) -> int:
+    status = guest.layers()["khide"]
+    return sum(status.get(name, 0) for name in EXIT_COUNTERS)
+
+
+def free_memory(host: Host) -> int:
+    return PAGE * int(host.run("sleep 2; dom0-probe free-pages 0"))
+
+
+def boot(guest: Guest) -> int:
+    """Instructions from xl create to init's first answer, in dom0 and in the guest."""
+    guest.host.put("bench.cfg", guest.config().encode())
+    before, after = guest.host.run("dom0-probe cpu-time 0; xl create -q -p bench.cfg; dom0-probe cpu-time 0").split()
+    guest.find()
+    guest.xl("unpause")
+    in_guest = guest.host.run(f"guest-ask {guest.domid} guest-ready >/dev/null; dom0-probe cpu-time {guest.domid}")
+    return int(after) - int(before) + int(in_guest)
+
+
+def measure(host: Host, khide: int) -> Figures:
+    progress(f"measuring khide = {khide} (about 2 min)")
+    figures, guest, boots = Figures(), Guest(host, "bench", memory=MEMORY_MB, khide=khide), []
+    for _ in range(BOOTS):
+        guest.destroy()
+        free = free_memory(host)
+        boots.append(boot(guest))
+    figures.instructions["boot"] = min(boots)
+    figures.host_memory = free - free_memory(host)
+    figures.status = guest.layers()["khide"]
+
+    before = exits(guest)
+    guest.run(f"sleep {IDLE_SECONDS}")
+    figures.exits[f"idle, {IDLE_SECONDS} s"] = exits(guest) - before
+    for name, rounds in LOOPS.items():
+        before = exits(guest)
+        figures.instructions[name] = int(guest.run(f"/guest-probe loop {name} {rounds}")) / rounds
+        figures.exits[name] = exits(guest) - before
+
+    page = guest.symbols("schedule")["schedule"] & -PAGE
+    figures.instructions["read 8 bytes of code"] = int(guest.run(f"/guest-probe time-read {page:x}")) / (PAGE // 8)
+    guest.destroy()
+    return figures
+
+
+def report(off: Figures, on: Figures) -> None:
+    print("\nInstructions on Bochs, an emulator: Xen's and the guest's. Loops are per round.\n")
+    print("| | khide = 0 | khide = 1 | Change | KHide exits |\n|---|--:|--:|--:|--:|")
+    for name in {**on.instructions, **on.exits}:
+        cells = ["", "", ""]
+        if name in on.instructions:
+            old, new = off.instructions[name], on.instructions[name]
+            cells = [f"{old:,.0f}", f"{new:,.0f}", f"{new / old - 1:+.2%}" if new < 2 * old else f"{new - old:+,.0f}"]
+        print(f"| {name} | {' | '.join(cells)} | {on.exits.get(name, '')} |")
+
+    pages, sites = on.status["hidden_pages"], on.status["patch_sites"]
+    budget = pages * PAGE + 32 * sites + (MEMORY_MB << 20) // 400
+    print(f"\nHost memory of a {MEMORY_MB} MiB guest with {pages:,} hidden pages and {sites:,} patch sites:")
+    print(f"{(on.host_memory - off.host_memory) >> 10:,} KiB more than with khide = 0.")
+    print(f"The hidden pages, 32 bytes a site and 0.25% of its RAM come to {budget >> 10:,} KiB.")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        files = Kernel().files(Path(scratch), [BUILD / "probes/guest-probe"])
+        with Host(Machine("intel"), {**files, "/usr/bin/dom0-probe": BUILD / "probes/dom0-probe"}) as host:
+            report(measure(host, 0), measure(host, 1))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except LabError as error:
+        sys.exit(f"bench: {error}")

@@ -1,0 +1,68 @@
+/* SPDX-License-Identifier: MIT */
+/* What the native property tests share. */
+
+#ifndef CHECK_H
+#define CHECK_H
+
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static uint64_t seed, state;
+
+#define CHECK(condition)                                                \
+    do {                                                                \
+        if ( !(condition) )                                             \
+        {                                                               \
+            fprintf(stderr, "%s:%d: seed %lu: %s\n", __FILE__, __LINE__, \
+                    seed, #condition);                                  \
+            exit(1);                                                    \
+        }                                                               \
+    } while ( 0 )
+
+/* SplitMix64 */
+static inline uint64_t any(void)
+{
+    uint64_t z = state += 0x9e3779b97f4a7c15;
+
+    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;
+    z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
+
+    return z ^ (z >> 31);
+}
+
+static inline uint64_t below(uint64_t limit)
+{
+    return any() % limit;
+}
+
+/* Near 0, near the top, or of any magnitude. */
+static inline uint64_t awkward(void)
+{
+    return below(3) ? any() >> below(64) : below(2) ? below(8) : ~below(8);
+}
+
+struct property {
+    const char *name;
+    void (*run)(void);
+};
+
+/* PROGRAM NAME SEEDS: runs that property once for each seed. */
+static inline int run_property(const struct property *properties, char **argv)
+{
+    for ( ; properties->name; properties++ )
+        if ( !strcmp(properties->name, argv[1]) )
+        {
+            for ( seed = 0; seed < strtoull(argv[2], NULL, 0); seed++ )
+            {
+                state = seed;
+                properties->run();
+            }
+            return 0;
+        }
+
+    return 2;
+}
+
+#endif

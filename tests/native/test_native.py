@@ -1,0 +1,108 @@
+# SPDX-License-Identifier: MIT
+"""The loader and KHide's policy, compiled for this machine under ASan and UBSan."""
+
+import array
+import io
+import subprocess
+
+import pytest
+from elftools.elf.elffile import ELFFile
+
+import images
+from xenveil import hypervisor
+from xenveil_lab import Kernel
+from xenveil_lab.common import TOP
+
+LOADER, KHIDE, HERE = TOP / "hv/kaslr-loader", TOP / "hv/khide", TOP / "tests/native"
+
+
+def compile_program(folder, include, *sources):
+    flags = "-O1 -g -Wall -Wextra -Wno-unused-parameter -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
+    subprocess.run(["gcc", *flags.split(), "-no-pie", "-I", include, "-o", folder / "test", *sources], check=True)
+    return folder / "test"
+
+
+def run(*command, **options):
+    # GCC 12's ASan now and then fails to start where the kernel randomizes 32 bits of mmap().
+    return subprocess.run(["setarch", "-R", *command], check=True, **options)
+
+
+@pytest.fixture(scope="module")
+def loader(tmp_path_factory):
+    return compile_program(tmp_path_factory.mktemp("loader"), LOADER, HERE / "loader.c", *LOADER.glob("*.[cS]"))
+
+
+@pytest.fixture(scope="module")
+def policy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("policy")
+    (folder / "public").mkdir()
+    (folder / "public/hvm").symlink_to(KHIDE / "public")
+    (folder / "policy.h").symlink_to(KHIDE / "policy.h")
+    return compile_program(folder, folder, HERE / "policy.c", KHIDE / "policy.c")
+
+
+@pytest.mark.parametrize(
+    ("name", "seeds"),
+    [
+        ("relocation", 500),
+        ("corruption", 1000),
+        ("placement", 3000),
+        ("uniformity", 1),
+        ("chacha20", 1),
+        ("cmdline", 5000),
+    ],
+)
+def test_loader(loader, long, name, seeds):
+    assert run(loader, name, str(seeds * (10 if long else 1))).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["contents", "limits", "patches"])
+def test_policy(policy, long, name):
+    assert run(policy, name, str(1_000_000 if long else 50_000)).returncode == 0
+
+
+def relocate_as_linux_does(payload, offset):
+    """Backwards from the end of the payload, after the copy."""
+    segments = [segment.header for segment in ELFFile(io.BytesIO(payload)).iter_segments()]
+    loads = [segment for segment in segments if segment.p_type == "PT_LOAD"]
+    (notes,) = (range(s.p_paddr, s.p_paddr + s.p_memsz) for s in segments if s.p_type == "PT_NOTE")
+    start = loads[0].p_paddr
+    memory = bytearray(loads[-1].p_paddr + loads[-1].p_memsz - start)
+    for segment in loads:
+        at = segment.p_paddr - start
+        memory[at : at + segment.p_filesz] = payload[segment.p_offset : segment.p_offset + segment.p_filesz]
+
+    words = array.array("I", payload[-(4 << 20) :])
+    for width, delta in (4, offset), (4, -offset), (8, offset):
+        while word := words.pop():
+            if (address := word - 0x80000000) not in notes:
+                field = slice(address - start, address - start + width)
+                value = int.from_bytes(memory[field], "little") + delta
+                memory[field] = (value % (1 << 8 * width)).to_bytes(width, "little")
+    return memory
+
+
+@pytest.mark.parametrize("kernel", ["xenveil", "debian-6.1", "debian-6.12"])
+def test_real_kernel_is_relocated_as_by_its_own_decompressor(loader, kernel):
+    payload = images.payload((Kernel(kernel).folder / "vmlinuz").read_bytes())
+    loaded = run(loader, "load", str(0x1A600000), input=payload, stdout=subprocess.PIPE).stdout
+    same = loaded == relocate_as_linux_does(payload, 0x1A600000)
+    assert same
+
+
+def test_status_agrees_with_the_public_header():
+    facts = {
+        "HVMOP_khide": hypervisor.HVMOP_KHIDE,
+        "XEN_KHIDE_VERSION": hypervisor.VERSION,
+        "XEN_KHIDE_status": hypervisor.CMD_STATUS,
+        "XEN_KHIDE_host": hypervisor.CMD_HOST,
+        "sizeof(struct xen_khide_op)": hypervisor.OP_SIZE,
+        "sizeof(struct xen_khide_status)": 8 * len(hypervisor.STATUS_FIELDS),
+        **{f"XEN_KHIDE_STATE_{name}": value for value, name in enumerate(hypervisor.STATES)},
+        **{f"XEN_KHIDE_HOST_{name}": value for value, name in enumerate(hypervisor.HOST_SUPPORT)},
+        **{f"offsetof(struct xen_khide_op, u.status.{f})": 8 + 8 * i for i, f in enumerate(hypervisor.STATUS_FIELDS)},
+    }
+    source = f'#include <stddef.h>\n#include <stdint.h>\n#include "{KHIDE}/public/khide.h"\n'
+    source += "".join(f'_Static_assert({fact} == {value}, "{fact}");\n' for fact, value in facts.items())
+    compiled = subprocess.run("gcc -fsyntax-only -x c -".split(), input=source, text=True, capture_output=True)
+    assert compiled.stderr == ""

@@ -1,0 +1,68 @@
+# SPDX-License-Identifier: MIT
+"""The guest kernel is one that people can use: it runs Debian, with every layer on."""
+
+import shutil
+import subprocess
+
+from probing import NOP, PROBES, assert_healthy, read_function
+from xenveil_lab import BUILD, Guest
+from xenveil_lab.common import HERE
+
+AGENT_UNIT = """\
+[Unit]
+After=multi-user.target
+[Service]
+Type=idle
+ExecStart=/agent
+StandardInput=tty
+TTYPath=/dev/hvc0
+"""
+
+
+def make_root(folder):
+    extra = folder / "extra"
+    units = extra / "etc/systemd/system"
+    (units / "graphical.target.wants").mkdir(parents=True)
+    (units / "agent.service").write_text(AGENT_UNIT)
+    (units / "graphical.target.wants/agent.service").symlink_to("../agent.service")
+    for getty in "serial-getty@hvc0.service", "getty.target":
+        (units / getty).symlink_to("/dev/null")
+    shutil.copytree(BUILD / "guest/lib/modules", extra / "usr/lib/modules")
+    for program in HERE / "guest/agent", PROBES / "guest-probe":
+        shutil.copy(program, extra)
+    script = 'mkdir root; tar -xf "$0" -C root; cp -r extra/. root; /sbin/mke2fs -q -t ext4 -d root debian.img 400M'
+    subprocess.run(["fakeroot", "sh", "-ec", script, BUILD / "lab/debian-root/root.tar"], cwd=folder, check=True)
+    shutil.rmtree(folder / "root")
+    return folder / "debian.img"
+
+
+def test_debian_boots_with_systemd(boot_host, tmp_path):
+    with boot_host("intel", kernels=(), disk=make_root(tmp_path)) as host:
+        host.run("modprobe xen-netback; modprobe bridge; brctl addbr xenbr0; ifconfig xenbr0 192.0.2.1 up")
+        guest = Guest(
+            host,
+            "debian",
+            args="root=/dev/xvda rw xenveil.require=kaslr,khide",
+            kernel="/lab/vmlinuz",
+            ramdisk="",
+            memory=256,
+            disk=["/dev/lab-disk,raw,xvda,rw"],
+            vif=["bridge=xenbr0"],
+            kaslr="base",
+            khide=1,
+        )
+        with guest:
+            assert guest.run("systemctl is-system-running --wait || systemctl --failed") == "running"
+            guest.run("modprobe veth; ip link add a type veth peer name b")
+            guest.run("ip address add 192.0.2.2/24 dev enX0; ip link set enX0 up")
+            assert "1 packets received" in host.run("ping -c 1 -w 20 192.0.2.2")
+
+            assert guest.layers()["khide"]["emulated_reads"] == 1, "only the kernel's check of its seal may read code"
+            assert read_function(guest) == read_function(guest, "veth_xmit") == NOP * 64
+            assert_healthy(guest)
+
+            guest.xl("shutdown -w")
+            guest.wait_until_gone()
+    state = subprocess.run(["/sbin/dumpe2fs", "-h", tmp_path / "debian.img"], capture_output=True, text=True).stdout
+    assert "Filesystem state:         clean" in state
+    assert "needs_recovery" not in state
