@@ -30,11 +30,13 @@ def boot_host(tmp_path_factory):
     """boot_host(...) is a context manager for a Host that can start Guests with the named kernels."""
 
     @contextlib.contextmanager
-    def boot(host, *, kernels=("xenveil",), files=None, guest_files=(), **machine):
+    def boot(host, *, kernels=("xenveil",), files=None, **machine):
         scratch = tmp_path_factory.mktemp("initrds")
         everything = {"/usr/bin/dom0-probe": PROBES / "dom0-probe", **(files or {})}
         for name in kernels:
-            everything |= Kernel(name).files(scratch, [PROBES / "guest-probe", PROBES / "probe.ko", *guest_files])
+            everything |= Kernel(name).files(
+                scratch, [PROBES / "guest-probe", PROBES / "probe.ko", *Kernel().modules("dummy")]
+            )
         with Host(Machine(host, **machine), everything) as running:
             yield running
 

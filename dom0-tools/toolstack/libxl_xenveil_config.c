@@ -118,11 +118,8 @@ static const char *check_khide_host(libxl__gc *gc)
     }
 }
 
-static const char *check_khide(libxl__gc *gc,
-                               const libxl__domain_create_state *dcs)
+static const char *check_khide(libxl__gc *gc, const libxl_domain_config *config)
 {
-    const libxl_domain_config *config = dcs->guest_config;
-
     if (!libxl_defbool_val(config->c_info.hap))
         return "khide needs EPT; remove hap = 0 from the guest's config, and "
                "hap=0 from Xen's command line";
@@ -134,16 +131,12 @@ static const char *check_khide(libxl__gc *gc,
         return "khide needs the guest's altp2m views for itself; remove the "
                "altp2m key from the guest's config";
 
-    if (dcs->soft_reset)
-        return "khide cannot be combined with a soft reset; set "
-               "on_soft_reset = \"restart\"";
-
     return check_khide_host(gc);
 }
 
-static const char *check(libxl__gc *gc, const libxl__domain_create_state *dcs)
+static const char *check(libxl__gc *gc, const libxl_domain_config *config)
 {
-    const libxl_domain_build_info *info = &dcs->guest_config->b_info;
+    const libxl_domain_build_info *info = &config->b_info;
     libxl__xenveil_settings settings;
     const char *complaint = parse(gc, info, &settings);
 
@@ -158,15 +151,29 @@ static const char *check(libxl__gc *gc, const libxl__domain_create_state *dcs)
                          info->type == LIBXL_DOMAIN_TYPE_PVH
                          ? " without pvshim" : "");
 
-    return settings.khide ? check_khide(gc, dcs) : NULL;
+    return settings.khide ? check_khide(gc, config) : NULL;
 }
 
-int libxl__xenveil_check(libxl__gc *gc, const libxl__domain_create_state *dcs)
+int libxl__xenveil_check(libxl__gc *gc, const libxl_domain_config *config)
 {
-    const char *complaint = check(gc, dcs);
+    const char *complaint = check(gc, config);
 
     if (complaint)
         LOG(ERROR, "xenveil: %s", complaint);
 
     return complaint ? ERROR_INVAL : 0;
+}
+
+int libxl__xenveil_check_soft_reset(libxl__gc *gc, uint32_t domid,
+                                    const libxl_domain_build_info *info)
+{
+    libxl__xenveil_settings settings = libxl__xenveil_settings_of(gc, info);
+
+    if (!settings.kaslr && !settings.khide)
+        return 0;
+
+    LOGD(ERROR, domid, "xenveil: kaslr and khide do not outlast a soft reset; "
+         "set on_soft_reset = \"restart\"");
+
+    return ERROR_INVAL;
 }

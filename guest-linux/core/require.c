@@ -53,10 +53,18 @@ static int __init check_required(void)
 		}
 	}
 
-	/* Not a panic, which on_crash = "restart" would turn into a loop. */
-	if (refuse)
-		kernel_power_off();
+	if (!refuse)
+		return 0;
 
-	return 0;
+	/*
+	 * Not a crash, which on_crash = "restart" would turn into a loop. PVH
+	 * has no power switch, but Xen powers off a guest whose CPUs all halt.
+	 */
+	if (kernel_can_power_off())
+		kernel_power_off();
+	else
+		kernel_halt();
+
+	panic("xenveil: cannot power off");
 }
 late_initcall_sync(check_required);

@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Hides each module before its first instruction runs, until it is freed. */
 
+#include <linux/ftrace.h>
 #include <linux/mm.h>
 #include <linux/module.h>
+
+#include <asm/text-patching.h>
 
 #include "private.h"
 
@@ -22,9 +25,9 @@ static int hide_module_text(struct module *mod, enum mod_mem_type type)
 		.nr_jumps = mod->num_jump_entries,
 #endif
 #ifdef CONFIG_FTRACE_MCOUNT_RECORD
-		/* ftrace_module_init() has sorted them. */
+		/* ftrace has sorted them, unless it has given up patching. */
 		.fentries = mod->ftrace_callsites,
-		.nr_fentries = mod->num_ftrace_callsites,
+		.nr_fentries = ftrace_is_dead() ? 0 : mod->num_ftrace_callsites,
 #endif
 	};
 
@@ -46,6 +49,21 @@ static int module_notify(struct notifier_block *nb, unsigned long state, void *d
 					"check the host's free memory");
 
 	return notifier_from_errno(err);
+}
+
+/* A load that fails leaves code that was never hidden, and the next may succeed. */
+void khide_scrub_module(struct module *mod)
+{
+	if (!khide_enabled)
+		return;
+
+	for_class_mod_mem_type(type, text) {
+		void *page = mod->mem[type].base, *end = page + mod->mem[type].size;
+
+		for (; page < end; page += PAGE_SIZE)
+			if (!khide_hides(page))
+				text_poke_set(page, INT3_INSN_OPCODE, PAGE_SIZE);
+	}
 }
 
 /* Last, when jump labels and static calls have had their first patch. */

@@ -18,6 +18,7 @@ extern unsigned long __start_mcount_loc[], __stop_mcount_loc[];
 extern struct static_call_site __start_static_call_sites[], __stop_static_call_sites[];
 extern char __static_call_text_start[], __static_call_text_end[];
 void ftrace_regs_call(void);
+int ftrace_is_dead(void);
 
 /* Whole pages of code, and the tables that say where it gets patched. */
 struct khide_text {

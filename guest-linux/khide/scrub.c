@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* A module's file holds the same bytes as its hidden code. Erase that copy. */
+/* A module's file holds the same bytes as its hidden code. Erase its copies. */
 
 #include <linux/fs.h>
 #include <linux/highmem.h>
 #include <linux/pagemap.h>
 #include <linux/pagevec.h>
 #include <linux/shmem_fs.h>
+#include <linux/slab.h>
 #include <linux/swap.h>
+#include <linux/vmalloc.h>
 
 #include "private.h"
 
@@ -71,4 +73,12 @@ void khide_scrub_inode(struct inode *inode)
 {
 	if (test_bit(AS_KHIDE_SCRUB, &inode->i_data.flags))
 		scrub(&inode->i_data, is_unused);
+}
+
+/* For the windows of the decompressors, which hold the end of the initrd. */
+void khide_scrub_buffer(void *buffer)
+{
+	if (khide_enabled && buffer)
+		memzero_explicit(buffer, is_vmalloc_addr(buffer) ?
+				 get_vm_area_size(find_vm_area(buffer)) : ksize(buffer));
 }

@@ -134,12 +134,12 @@ int khide_enable(struct domain *d, uint64_t allowance)
 
 int khide_seal(struct domain *d)
 {
-    struct xen_khide_status *status = &khide_of(d)->status;
+    struct khide_domain *khide = khide_of(d);
 
-    if ( !status->hidden_pages )
+    if ( !khide->has_permanent_code )
         return -ENOENT;
 
-    status->state = XEN_KHIDE_STATE_sealed;
+    khide->status.state = XEN_KHIDE_STATE_sealed;
 
     return 0;
 }

@@ -6,12 +6,18 @@
 
 #include "private.h"
 
+/* xmalloc() has a header for small blocks, and takes whole pages for others. */
+static uint64_t heap_cost(uint64_t size)
+{
+    return size < PAGE_SIZE / 2 ? size + 32 : ROUNDUP(size, PAGE_SIZE);
+}
+
 static uint64_t cost(const struct xen_khide_extent *desc)
 {
-    return sizeof(struct khide_extent) +
-           desc->nr_pages * (PAGE_SIZE + sizeof(struct khide_page)) +
-           desc->nr_sites * sizeof(struct xen_khide_site) +
-           desc->nr_data * sizeof(struct xen_khide_data);
+    return desc->nr_pages * PAGE_SIZE +
+           heap_cost(offsetof(struct khide_extent, pages[desc->nr_pages])) +
+           heap_cost(desc->nr_sites * sizeof(struct xen_khide_site)) +
+           heap_cost(desc->nr_data * sizeof(struct xen_khide_data));
 }
 
 static void account(struct domain *d, const struct khide_extent *extent,
@@ -115,6 +121,8 @@ int khide_hide(struct domain *d, const struct xen_khide_hide *hide)
         goto fail;
 
     account(d, extent, 1);
+    if ( !(desc->flags & XEN_KHIDE_transient) )
+        khide_of(d)->has_permanent_code = true;
 
     return 0;
 

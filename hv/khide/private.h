@@ -39,6 +39,7 @@ struct khide_domain {
     struct p2m_domain *view;        /* NULL once the domain is dying */
     struct rb_root extents;
     struct xen_khide_status status;
+    bool has_permanent_code;
 
     struct timer deadline;
     unsigned int seconds_unsealed;

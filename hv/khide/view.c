@@ -73,22 +73,37 @@ bool khide_pins(const struct domain *d, gfn_t gfn, unsigned int order)
     return extent && extent->desc.gfn < gfn_x(gfn) + (1UL << order);
 }
 
-int khide_mirror(struct domain *d, gfn_t gfn, mfn_t mfn, unsigned int order,
-                 p2m_type_t t, p2m_access_t a)
+static int set_view(struct domain *d, gfn_t gfn, mfn_t mfn, unsigned int order,
+                    p2m_type_t t, p2m_access_t a)
 {
     struct p2m_domain *view = khide_of(d)->view;
     int rc = view ? view->set_entry(view, gfn, mfn, order, t, a, -1) : 0;
 
-    /* The guest must not run on with a frame that it no longer has. */
-    if ( rc )
-    {
-        printk(XENLOG_G_ERR
-               "%pd: KHide: cannot update the view (%d): raise shadow_memory\n",
-               d, rc);
-        domain_crash(d);
-    }
+    if ( !rc )
+        return 0;
+
+    printk(XENLOG_G_ERR
+           "%pd: KHide: cannot update the view (%d): raise shadow_memory\n",
+           d, rc);
+    domain_crash(d);
+
+    /* The old frame may be freed next.  Dropping an entry takes no page. */
+    if ( !mfn_eq(view->get_entry(view, gfn, &t, &a, 0, &order, NULL),
+                 INVALID_MFN) )
+        view->set_entry(view, _gfn(gfn_x(gfn) & ~((1UL << order) - 1)),
+                        INVALID_MFN, order, p2m_invalid, a, -1);
 
     return rc;
+}
+
+/*
+ * The host p2m has changed already.  An error would tell its callers that it
+ * has not, and upset PoD's accounting.
+ */
+void khide_mirror(struct domain *d, gfn_t gfn, mfn_t mfn, unsigned int order,
+                  p2m_type_t t, p2m_access_t a)
+{
+    set_view(d, gfn, mfn, order, t, a);
 }
 
 void khide_detach_view(struct domain *d)
@@ -189,9 +204,8 @@ int khide_map(struct domain *d, struct khide_extent *extent, bool superpage)
         rc = claim_frame(d, gfn_add(gfn, i), &extent->pages[i]);
 
     for ( i = 0; !rc && i < nr; i += 1U << order )
-        rc = khide_mirror(d, gfn_add(gfn, i),
-                          page_to_mfn(extent->pages[i].code), order,
-                          p2m_ram_ro, p2m_access_x);
+        rc = set_view(d, gfn_add(gfn, i), page_to_mfn(extent->pages[i].code),
+                      order, p2m_ram_ro, p2m_access_x);
 
     if ( rc )
         return_frames(d, extent);

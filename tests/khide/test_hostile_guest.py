@@ -1,16 +1,22 @@
 # SPDX-License-Identifier: MIT
 """Random hypercalls from two vCPUs harm neither Xen nor a neighbour. The long run has Xen's assertions on."""
 
+import contextlib
 import re
 import struct
 
+import pytest
+
 from probing import NOP, PLAIN_FUNCTION, Probed, address_of, assert_healthy, free_pages, read_function, run_workload
-from xenveil_lab import BUILD
+from xenveil_lab import BUILD, LabError
+
+DEBUG_XEN = BUILD / "xen-debug/boot/xen.gz"
+XEN_FAULTS = "BUG|Assertion|Xen WARN|order violation"
 
 
 def test_random_hypercalls(boot_host, long):
     calls = 100_000 if long else 4000
-    machine = {"cpus": 2, "hypervisor": BUILD / "xen-debug/boot/xen.gz"} if long else {}
+    machine = {"cpus": 2, "hypervisor": DEBUG_XEN} if long else {}
     with boot_host("intel", **machine) as host:
         assert ("debug=y" in host.console()) == long
         with Probed(host, "neighbour", khide=1, memory=96) as neighbour:
@@ -42,4 +48,16 @@ def test_random_hypercalls(boot_host, long):
             assert_healthy(neighbour)
 
         assert free_pages(host) > 1300 * 256
-        assert not re.search("BUG|Assertion|Xen WARN|order violation|domain_crash", host.console())
+        assert not re.search(f"{XEN_FAULTS}|domain_crash", host.console())
+
+
+@pytest.mark.long
+def test_draining_the_paging_pool_ends_only_the_guest(boot_host):
+    with boot_host("intel", hypervisor=DEBUG_XEN) as host:
+        # The pools differ by an odd number of pages, so in one the last goes to the host p2m and none to the view.
+        for maxmem in 128, 130:
+            with Probed(host, "drain", khide=1, memory=112, maxmem=maxmem) as guest, contextlib.suppress(LabError):
+                guest.probe("drain")
+        assert "KHide: cannot update the view" in host.console()
+        assert free_pages(host) > 1300 * 256
+        assert not re.search(XEN_FAULTS, host.console())

@@ -25,6 +25,24 @@ def migrate(guest, options=""):
     return guest.host.attempt(f"xl migrate -s '' {options} {guest.name} 'xl migrate-receive' 2>&1", 1800)
 
 
+def migrate_under_load(guest, times):
+    """The load writes memory, patches code, and hides and releases a module, while Xen copies."""
+    guest.run(
+        "rm -f /run/stop; event=/sys/kernel/debug/tracing/events/sched/sched_process_exec/enable\n"
+        "while [ ! -e /run/stop ]; do"
+        " /guest-probe loop file 2 && echo 1 >$event && insmod /dummy.ko && sleep 0.1 &&"
+        " echo 0 >$event && rmmod dummy || echo failed >>/run/load; done >/dev/null 2>>/run/load &"
+    )
+    for _ in range(times):
+        old = guest.domid
+        result = migrate(guest)
+        assert result.status == 0, result.output
+        guest.find()
+        assert guest.domid != old
+        assert_protected(guest)
+    assert guest.run("touch /run/stop; sleep 0.5; cat /run/load") == ""
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return tmp_path_factory.mktemp("saved") / "life.saved"
@@ -37,15 +55,7 @@ class TestLife:
             yield running
 
     @pytest.fixture(scope="class")
-    def free_at_start(self, host):
-        # Xen's heaps keep a few pages from the first domain on.
-        first = Guest(host, "first", **SETTINGS)
-        assert first.create("-p").status == 0
-        first.destroy()
-        return free_pages(host)
-
-    @pytest.fixture(scope="class")
-    def guest(self, host, free_at_start):
+    def guest(self, host):
         with Probed(host, "life", on_crash="restart", **SETTINGS) as running:
             yield running
 
@@ -93,22 +103,6 @@ class TestLife:
         assert_protected(guest)
         host.get("life.saved", saved)
 
-    def test_live_migration_under_load(self, guest, long):
-        guest.run(
-            "while [ ! -e /run/stop ]; do /guest-probe loop file 2 && insmod /probe.ko 2>&1 | grep -q exists &&"
-            " echo 1 >/sys/kernel/debug/tracing/events/sched/sched_process_exec/enable && sleep 0.1 &&"
-            " echo 0 >/sys/kernel/debug/tracing/events/sched/sched_process_exec/enable || echo failed >/run/load;"
-            " done >/dev/null 2>&1 &"
-        )
-        for _ in range(5 if long else 1):
-            old = guest.domid
-            result = migrate(guest)
-            assert result.status == 0, result.output
-            guest.find()
-            assert guest.domid != old
-            assert_protected(guest)
-        assert guest.run("touch /run/stop; sleep 0.5; cat /run/load 2>/dev/null || true") == ""
-
     def test_source_runs_on_when_the_target_refuses(self, host, guest):
         host.run("(cat life.cfg; echo khide_memory = 1) >tight.cfg")
         old = guest.domid
@@ -118,6 +112,9 @@ class TestLife:
         assert guest.find()
         assert guest.domid == old
         assert_protected(guest)
+
+    def test_live_migration_under_load(self, guest):
+        migrate_under_load(guest, 1)
 
     def test_reboot(self, guest):
         guest.xl("reboot")
@@ -133,12 +130,16 @@ class TestLife:
         refused = guest.host.attempt(f"dom0-probe soft-reset {guest.domid}; xl dmesg | tail -n 20")
         assert "KHide rules out soft reset" in refused.output
 
-    def test_xen_has_all_its_memory_back(self, host, guest, free_at_start, long):
-        host.run("for id in $(xl list | awk 'NR > 2 { print $2 }'); do xl destroy $id; done")
-        for _ in range(20 if long else 0):
+    def test_xen_gets_all_its_memory_back(self, host, guest, long):
+        """The life above has warmed Xen up: it keeps a few page tables from the first save and migration on."""
+        guest.destroy()
+        before = free_pages(host)
+        for lifetime in range(20 if long else 1):
             with Probed(host, "brief", **SETTINGS) as brief:
                 assert read_function(brief) == NOP * 64
-        assert free_pages(host) == free_at_start
+                if long and not lifetime:
+                    migrate_under_load(brief, 5)
+        assert free_pages(host) == before
         assert not re.search("BUG|Assertion|Xen WARN", host.console())
 
 

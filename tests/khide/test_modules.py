@@ -1,16 +1,18 @@
 # SPDX-License-Identifier: MIT
 """Modules are hidden from load to unload, and no copy of any hidden code stays in the guest's memory."""
 
+import errno
 import io
 import random
 import shutil
 import struct
+import subprocess
 
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from probing import NOP, PAGE, Probed, assert_healthy, make_disk, read_function
-from xenveil_lab import BUILD, Kernel
+from probing import NOP, PAGE, PROBES, Probed, assert_healthy, make_disk, read_function
+from xenveil_lab import BUILD, Kernel, make_initrd
 
 SAMPLE = 64
 MEMORY_MB = 128
@@ -58,11 +60,8 @@ def samples_of(path, count):
 
 @pytest.fixture(scope="module")
 def samples():
-    return [
-        *samples_of(BUILD / "guest/vmlinux", 200),
-        *samples_of(module("fuse"), 25),
-        *samples_of(module("overlay"), 25),
-    ]
+    modules = [sample for name in ("fuse", "overlay", "bridge") for sample in samples_of(module(name), 20)]
+    return samples_of(BUILD / "guest/vmlinux", 200) + modules
 
 
 @pytest.fixture(scope="module")
@@ -70,20 +69,28 @@ def host(boot_host, tmp_path_factory, samples):
     folder = tmp_path_factory.mktemp("modules")
     (folder / "samples").write_bytes(bytes(byte ^ 0xFF for byte in b"".join(samples)))
     (folder / "root").mkdir()
-    for name in "overlay", "dummy":
+    for name in "overlay", "dummy", "llc", "stp", "bridge":
         shutil.copy(module(name), folder / "root")
     files = {"/lab/disk.img": make_disk(folder / "disk.img", folder / "root")}
-    with boot_host("intel", files=files, guest_files=[folder / "samples", module("fuse")]) as running:
+    extras = [PROBES / "guest-probe", PROBES / "probe.ko", folder / "samples", module("fuse")]
+    subprocess.run(["zstd", "-q", "-19", make_initrd(folder / "initrd", files=extras)], check=True)
+    with boot_host("intel", files={**files, "/lab/initrd.zst": folder / "initrd.zst"}) as running:
         yield running
 
 
 def start(host, **settings):
-    return Probed(host, "modules", memory=MEMORY_MB, disk=["/lab/disk.img,raw,xvda,ro"], **settings)
+    disk = ["/lab/disk.img,raw,xvda,ro"]
+    return Probed(host, "modules", memory=MEMORY_MB, ramdisk="/lab/initrd.zst", disk=disk, **settings)
 
 
 def search(guest):
-    """One module comes from the initramfs, which switch_root would delete, and one from a disk."""
+    """One module comes from a compressed initramfs, which switch_root would delete, and one from a disk.
+
+    A third fails to load at first, for want of the modules that it depends on.
+    """
     guest.run("insmod /fuse.ko; rm /fuse.ko; mount -r /dev/xvda /mnt; insmod /mnt/overlay.ko")
+    assert guest.attempt("/guest-probe insmod /mnt/bridge.ko").output.strip() == str(errno.ENOENT)
+    guest.run("for name in llc stp bridge; do insmod /mnt/$name.ko; done")
     return guest.run(f"/guest-probe search /samples {MEMORY_MB << 20:x}").split()
 
 

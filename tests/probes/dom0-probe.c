@@ -64,8 +64,11 @@ int main(int argc, char **argv)
         print_errno(!xc_monitor_enable(xch, domid, &port));
         xc_monitor_disable(xch, domid);
     }
+    else if ( !strcmp(command, "ask-soft-reset") )
+        print_errno(xc_domain_shutdown(xch, domid, SHUTDOWN_soft_reset));
     else if ( !strcmp(command, "soft-reset") )
-        print_errno(xc_domain_shutdown(xch, domid, SHUTDOWN_suspend) ||
+        print_errno(xc_domain_pause(xch, domid) ||
+                    xc_domain_shutdown(xch, domid, SHUTDOWN_suspend) ||
                     xc_domain_soft_reset(xch, domid));
     else if ( !strcmp(command, "altp2m") )
         print_errno(xc_hvm_param_set(xch, domid, HVM_PARAM_ALTP2M,

@@ -204,6 +204,14 @@ static void do_kexec(char **argv)
     printf("%d\n", syscall(SYS_kexec_load, 0, 0, NULL, 0) ? errno : 0);
 }
 
+/* insmod FILE: the errno.  busybox would try again from a copy of its own. */
+static void do_insmod(char **argv)
+{
+    int fd = must(open(argv[0], O_RDONLY));
+
+    printf("%d\n", syscall(SYS_finit_module, fd, "", 0) ? errno : 0);
+}
+
 /* loop NAME COUNT: the fewest TSC ticks that COUNT rounds took, of 5 tries. */
 static void do_loop(char **argv)
 {
@@ -252,6 +260,7 @@ int main(int argc, char **argv)
         { "search", 2, do_search }, { "perf", 1, do_perf },
         { "bpf", 3, do_bpf }, { "kexec", 0, do_kexec },
         { "loop", 2, do_loop }, { "time-read", 1, do_time_read },
+        { "insmod", 1, do_insmod },
     };
 
     for ( size_t i = 0; i < sizeof(commands) / sizeof(*commands); i++ )

@@ -53,7 +53,7 @@ def test_debian_boots_with_systemd(boot_host, tmp_path):
         )
         with guest:
             assert guest.run("systemctl is-system-running --wait || systemctl --failed") == "running"
-            guest.run("modprobe veth; ip link add a type veth peer name b")
+            guest.run("modprobe veth; ip link add left type veth peer name right")
             guest.run("ip address add 192.0.2.2/24 dev enX0; ip link set enX0 up")
             assert "1 packets received" in host.run("ping -c 1 -w 20 192.0.2.2")
 

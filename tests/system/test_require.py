@@ -25,13 +25,15 @@ class TestOnStockXen:
         ("layer", "remedy"), [("kaslr", 'kaslr = "base"'), ("khide", "khide = 1"), ("khdie", "no such layer")]
     )
     def test_guest_powers_off_before_init(self, host, layer, remedy):
-        guest = Guest(host, layer, args=f"xenveil.require={layer}", kaslr="base", khide=1, on_crash="restart")
+        guest = Guest(
+            host, layer, cmdline=f"console=hvc0 xenveil.require={layer}", kaslr="base", khide=1, on_crash="restart"
+        )
         assert guest.create().status == 0
         guest.wait_until_gone()
         console = guest.console()
         assert f"{layer} is required but not in force" in console
         assert remedy in console
-        assert "guest-ready" not in console
+        assert "Run /init" not in console
         assert not guest.find()
 
 

@@ -8,6 +8,7 @@
 
 struct file;
 struct inode;
+struct module;
 
 #ifdef CONFIG_XENVEIL_KHIDE
 
@@ -31,6 +32,8 @@ void khide_execmem_free(void *ptr);
 
 void khide_scrub_module_file(struct file *file);
 void khide_scrub_inode(struct inode *inode);
+void khide_scrub_module(struct module *mod);
+void khide_scrub_buffer(void *buffer);
 
 #else
 
@@ -45,6 +48,8 @@ static inline void khide_execmem_changed(void) {}
 static inline void khide_execmem_free(void *ptr) {}
 static inline void khide_scrub_module_file(struct file *file) {}
 static inline void khide_scrub_inode(struct inode *inode) {}
+static inline void khide_scrub_module(struct module *mod) {}
+static inline void khide_scrub_buffer(void *buffer) {}
 
 #endif
 

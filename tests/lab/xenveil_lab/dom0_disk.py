@@ -11,7 +11,7 @@ import struct
 from collections.abc import Mapping
 from pathlib import Path
 
-from .common import BUILD, HERE, TOOL_PATH, LabError, built, tool
+from .common import BUILD, BUSYBOX, HERE, LabError, built, tool
 
 MIB = 1 << 20
 DISK_ID = 0x78766C62
@@ -49,9 +49,8 @@ def add_busybox(root: Path) -> None:
         (root / folder).mkdir(parents=True)
     for link, target in {"bin": "usr/bin", "sbin": "usr/bin", "lib": "usr/lib", "usr/sbin": "bin"}.items():
         (root / link).symlink_to(target)
-    busybox = _find("busybox", TOOL_PATH)
-    _copy(busybox, root / "usr/bin/busybox")
-    for applet in set(tool(busybox, "--list").decode().split()) - {"busybox"}:
+    _copy(built(BUSYBOX), root / "usr/bin/busybox")
+    for applet in set(tool(BUSYBOX, "--list").decode().split()) - {"busybox"}:
         (root / "usr/bin" / applet).symlink_to("busybox")
 
 
@@ -118,4 +117,5 @@ def create(image: Path, stock: bool, files: Mapping[str, Path]) -> None:
         *("-E", f"offset={ROOT_START},nodiscard,lazy_itable_init=0", image.name, f"{ROOT_SIZE // MIB}M"),
         cwd=image.parent,
     )
-    shutil.rmtree(root)
+    # What an added folder's modes protect goes with the scratch folder.
+    shutil.rmtree(root, ignore_errors=True)

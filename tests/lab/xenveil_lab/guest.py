@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from .common import BUILD, HERE, LabError, built, printable, tool
+from .common import BUILD, BUSYBOX, HERE, LabError, built, printable, tool
 from .dom0_disk import add_busybox
 from .host import COMMAND_TIMEOUT, Host, Result
 
@@ -32,7 +32,7 @@ def make_initrd(target: Path, drivers: Iterable[Path] = (), files: Iterable[Path
             data = driver.read_bytes()
             (root / "drivers" / driver.stem).write_bytes(lzma.decompress(data) if driver.suffix == ".xz" else data)
         names = tool("find", ".", cwd=root)
-        target.write_bytes(tool("busybox", "cpio", "-o", "-H", "newc", "-R", "0:0", cwd=root, data=names))
+        target.write_bytes(tool(BUSYBOX, "cpio", "-o", "-H", "newc", "-R", "0:0", cwd=root, data=names))
     return target
 
 

@@ -185,6 +185,13 @@ class Host:
         self._keyboards.append(keyboard)
         try:
             return int(self._read_until(token, timeout, sink))
+        except (LabTimeoutError, SystemExit):
+            # Get the line back, so that the disk can still be synced.
+            self._keyboards.clear()
+            os.write(self.control, b"\x03\nexit\n")
+            with contextlib.suppress(LabError):
+                self._read_until(token, 20, sink)
+            raise
         finally:
             self._keyboards.clear()
 

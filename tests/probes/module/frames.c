@@ -232,3 +232,20 @@ int probe_fill(unsigned long room, u8 *result)
 
 	return err;
 }
+
+/* Drains Xen's paging pool by walking a frame through unused addresses, then gives pages back. */
+int probe_drain(unsigned long unused, u8 *result)
+{
+	struct page *pages = alloc_pages(GFP_KERNEL | __GFP_ZERO, MAX_PAGE_ORDER);
+	unsigned long gfn, next = SZ_1M;
+
+	if (!pages)
+		return -ENOMEM;
+
+	for (gfn = page_to_pfn(pages); !move_frame(gfn, next); next += PTRS_PER_PTE)
+		gfn = next;
+	for (int i = 1; i < MAX_ORDER_NR_PAGES; i++)
+		reservation(XENMEM_decrease_reservation, page_to_pfn(pages) + i, 0);
+
+	return 0;
+}

@@ -117,9 +117,10 @@ static void make_patches(struct fuzzer *f, struct xen_khide_patches *patches)
 	for (int i = 0; i < MAX_LIST; i++)
 		f->patches[i] = (struct xen_khide_patch) {
 			PFN_PHYS(pool_gfn(f)) + site_offset(below(f, MAX_LIST)),
-			mostly(f, 1 + below(f, 4)), mostly(f, 0),
+			mostly(f, 1 + below(f, below(f, 4) ? 2 : 4)), mostly(f, 0),
 		};
 
+	patches->done = 0;
 	patches->patches = some_buffer(f, f->patches);
 	patches->nr = below(f, 12) ? below(f, MAX_LIST) : any(f) | (2 * XEN_KHIDE_MAX_PATCHES);
 }
@@ -154,7 +155,7 @@ static void call_khide(struct fuzzer *f)
 
 	f->counts[err ? FAILED : SUCCEEDED]++;
 	f->counts[HIDDEN] += !err && op.cmd == XEN_KHIDE_hide;
-	f->counts[PATCHED] += !err && op.cmd == XEN_KHIDE_patch && op.u.patches.nr;
+	f->counts[PATCHED] += op.cmd == XEN_KHIDE_patch ? op.u.patches.done : 0;
 	f->counts[FOREIGN_SUCCEEDED] += !err && foreign && op.domid != domid;
 }
 

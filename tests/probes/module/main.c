@@ -26,6 +26,7 @@ static const struct {
 	PROBE(hypercall), PROBE(grant_copy), PROBE(grant), PROBE(map_grant), PROBE(mmio),
 	PROBE(port), PROBE(write), PROBE(walk), PROBE(repopulate), PROBE(exchange), PROBE(remap),
 	PROBE(release), PROBE(rules), PROBE(gfn), PROBE(fill), PROBE(fuzz),
+	PROBE(drain),
 	PROBE(warn), PROBE(core_warn), PROBE(zeropad), PROBE(jump_label), PROBE(static_call),
 };
 

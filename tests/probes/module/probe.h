@@ -33,7 +33,7 @@ extern unsigned long foreign_gfn;
 
 /* frames.c */
 probe_fn probe_write, probe_walk, probe_repopulate, probe_exchange, probe_remap, probe_release;
-probe_fn probe_rules, probe_gfn, probe_fill;
+probe_fn probe_rules, probe_gfn, probe_fill, probe_drain;
 
 /* kernel.c */
 probe_fn probe_warn, probe_core_warn, probe_zeropad, probe_jump_label, probe_static_call;
