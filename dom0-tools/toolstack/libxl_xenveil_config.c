@@ -163,17 +163,3 @@ int libxl__xenveil_check(libxl__gc *gc, const libxl_domain_config *config)
 
     return complaint ? ERROR_INVAL : 0;
 }
-
-int libxl__xenveil_check_soft_reset(libxl__gc *gc, uint32_t domid,
-                                    const libxl_domain_build_info *info)
-{
-    libxl__xenveil_settings settings = libxl__xenveil_settings_of(gc, info);
-
-    if (!settings.kaslr && !settings.khide)
-        return 0;
-
-    LOGD(ERROR, domid, "xenveil: kaslr and khide do not outlast a soft reset; "
-         "set on_soft_reset = \"restart\"");
-
-    return ERROR_INVAL;
-}

@@ -159,14 +159,3 @@ def test_restore_cannot_add_kaslr(host):
         guest.xl("save", "plain.saved")
     result = host.attempt("echo 'kaslr = \"base\"' >>plain.cfg; xl restore plain.cfg plain.saved")
     assert_refused(guest, "saved without kaslr", "restore it without that key", result=result)
-
-
-def test_soft_reset_is_refused(host):
-    guest = Guest(host, "reset", kaslr="base")
-    assert guest.create("-p").status == 0
-    log = host.run(
-        f"dom0-probe ask-soft-reset {guest.domid}; until grep xenveil: /var/log/xen/xl-reset.log; do sleep 0.2; done",
-        60,
-    )
-    guest.destroy()
-    assert 'set on_soft_reset = "restart"' in log

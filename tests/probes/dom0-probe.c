@@ -64,8 +64,6 @@ int main(int argc, char **argv)
         print_errno(!xc_monitor_enable(xch, domid, &port));
         xc_monitor_disable(xch, domid);
     }
-    else if ( !strcmp(command, "ask-soft-reset") )
-        print_errno(xc_domain_shutdown(xch, domid, SHUTDOWN_soft_reset));
     else if ( !strcmp(command, "soft-reset") )
         print_errno(xc_domain_pause(xch, domid) ||
                     xc_domain_shutdown(xch, domid, SHUTDOWN_suspend) ||

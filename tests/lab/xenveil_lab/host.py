@@ -100,7 +100,7 @@ class Host:
 
     def console(self) -> str:
         """What Xen and dom0's kernel have printed."""
-        return printable((self.scratch / "console.log").read_text(errors="replace"))
+        return printable((self.scratch / "console.log").read_bytes().decode(errors="replace"))
 
     def _with_console(self, message: str) -> str:
         return "\n".join([f"{message}; Xen's console ends:", *self.console().splitlines()[-40:]])
