@@ -47,6 +47,30 @@ const char *kaslr_strerror(enum kaslr_error error)
     case KASLR_NO_ROOM:
         return "the guest's memory has no room for the kernel beside its "
                "ramdisk; raise memory=";
+
+    case KASLR_BOMB:
+        return "the kernel image unpacks to more than 64 MiB plus 16 times its "
+               "size, as a decompression bomb does; use a real kernel";
+
+    case KASLR_RANDOMIZED:
+        return "the kernel image is already randomized; use the one that it "
+               "was made from, or boot it with kaslr = \"off\"";
+
+    case KASLR_NO_PLAN:
+        return "the kernel has no shuffle plan, so its functions cannot move; "
+               "use \"base\" instead of \"function\", or xenveil's guest kernel";
+
+    case KASLR_NEWER_PLAN:
+        return "the kernel's shuffle plan is of a newer format; upgrade "
+               "xenveil, or use \"base\" instead of \"function\"";
+
+    case KASLR_BAD_PLAN:
+        return "the kernel's shuffle plan is corrupt; copy or install the "
+               "image again";
+
+    case KASLR_TOO_MANY_UNITS:
+        return "the kernel exceeds the limit of 1,000,000 functions; use "
+               "\"base\" instead of \"function\"";
     }
 
     return "no error";

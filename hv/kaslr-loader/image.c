@@ -5,8 +5,7 @@
  * the ELF-64 specification.
  */
 
-#include "bytes.h"
-#include "kaslr.h"
+#include "plan.h"
 #include "xenveil-note.h"
 
 #define SETUP_SECTS          0x1f1
@@ -21,9 +20,17 @@
 #define SHDR_SIZE 64
 #define NHDR_SIZE 12
 
+/* Real kernels shrink to a tenth at best, apart from their padding. */
+#define MAX_RATIO       16
+#define MAX_PADDING     (64U << 20)
+#define MAX_RELOCS_SIZE (64U << 20)
+#define MAX_NOTES_SIZE  (64U << 10)
+#define MAX_PHDRS       64
+
 enum { PT_LOAD = 1, PT_NOTE = 4, EM_X86_64 = 62, NT_GNU_BUILD_ID = 3 };
 
-enum kaslr_error kaslr_check_bzimage(const void *file, size_t size)
+enum kaslr_error kaslr_check_bzimage(struct kaslr_payload *payload,
+                                     const void *file, size_t size)
 {
     const uint8_t *bytes = file;
     uint64_t offset, length;
@@ -48,8 +55,14 @@ enum kaslr_error kaslr_check_bzimage(const void *file, size_t size)
         return KASLR_CORRUPT;
 
     /* Every payload ends in its decompressed size. */
-    return get32(bytes + offset + length - 4) > KASLR_MAX_IMAGE_SIZE
-           ? KASLR_TOO_LARGE : KASLR_OK;
+    *payload = (struct kaslr_payload){
+        offset, length, get32(bytes + offset + length - 4)
+    };
+    if ( payload->unpacked_size > KASLR_MAX_IMAGE_SIZE )
+        return KASLR_TOO_LARGE;
+
+    return payload->unpacked_size > MAX_PADDING + MAX_RATIO * length
+           ? KASLR_BOMB : KASLR_OK;
 }
 
 static enum kaslr_error parse_notes(struct kaslr_image *image,
@@ -68,11 +81,15 @@ static enum kaslr_error parse_notes(struct kaslr_image *image,
         if ( !fits(at, body_size, size) )
             return KASLR_CORRUPT;
 
-        if ( type == XENVEIL_NOTE_TYPE && body_size >= 8 &&
-             name_size == sizeof(XENVEIL_NOTE_NAME) &&
-             !memcmp(name, XENVEIL_NOTE_NAME, name_size) &&
-             get32(notes + at) >= XENVEIL_NOTE_VERSION )
-            image->layers = get32(notes + at + 4);
+        if ( name_size == sizeof(XENVEIL_NOTE_NAME) &&
+             !memcmp(name, XENVEIL_NOTE_NAME, name_size) )
+        {
+            if ( type == XENVEIL_NOTE_TYPE && body_size >= 8 &&
+                 get32(notes + at) >= XENVEIL_NOTE_VERSION )
+                image->layers = get32(notes + at + 4);
+            if ( type == XENVEIL_NOTE_RANDOMIZED )
+                image->randomized = true;
+        }
 
         if ( type == NT_GNU_BUILD_ID && body_size <= KASLR_MAX_BUILD_ID &&
              name_size == sizeof("GNU") && !memcmp(name, "GNU", name_size) )
@@ -107,6 +124,9 @@ static enum kaslr_error parse_segment(struct kaslr_image *image,
 
     if ( type == PT_NOTE )
     {
+        if ( file_size > MAX_NOTES_SIZE )
+            return KASLR_CORRUPT;
+
         image->notes = (struct kaslr_range){ address, address + memory_size };
         return parse_notes(image, elf + offset, file_size);
     }
@@ -143,6 +163,9 @@ static enum kaslr_error parse_relocs(struct kaslr_image *image,
     unsigned int nr = 0;
     size_t i, count = size / 4;
 
+    if ( size > MAX_RELOCS_SIZE )
+        return KASLR_BAD_RELOCATIONS;
+
     /* libxenguest pads what it gunzips with zeros. */
     while ( count && !get32(words + (count - 1) * 4) )
         count--;
@@ -174,6 +197,35 @@ static enum kaslr_error parse_relocs(struct kaslr_image *image,
     return KASLR_OK;
 }
 
+/* Loading needs no sections, so only a damaged plan's header is an error. */
+static enum kaslr_error find_plan(struct kaslr_image *image, const uint8_t *elf,
+                                  size_t size, uint64_t shoff, uint64_t shsize)
+{
+    uint64_t at = get16(elf + 62) * (uint64_t)SHDR_SIZE, names;
+
+    if ( at >= shsize )
+        return KASLR_OK;
+
+    names = get64(elf + shoff + at + 24);
+
+    for ( at = shoff; names < size && at < shoff + shsize; at += SHDR_SIZE )
+    {
+        uint64_t name = names + get32(elf + at), offset = get64(elf + at + 24);
+
+        if ( !fits(name, sizeof(PLAN_SECTION), size) ||
+             memcmp(elf + name, PLAN_SECTION, sizeof(PLAN_SECTION)) )
+            continue;
+
+        if ( !fits(offset, get64(elf + at + 32), size) )
+            return KASLR_CORRUPT;
+
+        image->plan = elf + offset;
+        image->plan_size = get64(elf + at + 32);
+    }
+
+    return KASLR_OK;
+}
+
 enum kaslr_error kaslr_parse(struct kaslr_image *image, const void *payload,
                              size_t size)
 {
@@ -196,7 +248,7 @@ enum kaslr_error kaslr_parse(struct kaslr_image *image, const void *payload,
     shoff = get64(elf + 40);
     phsize = get16(elf + 56) * (uint64_t)PHDR_SIZE;
     shsize = get16(elf + 60) * (uint64_t)SHDR_SIZE;
-    if ( get16(elf + 54) != PHDR_SIZE )
+    if ( get16(elf + 54) != PHDR_SIZE || phsize > MAX_PHDRS * PHDR_SIZE )
         return KASLR_CORRUPT;
 
     if ( !fits(phoff, phsize, size) || !fits(shoff, shsize, size) )
@@ -217,11 +269,15 @@ enum kaslr_error kaslr_parse(struct kaslr_image *image, const void *payload,
     /* objcopy puts the section headers last. */
     end = shoff + shsize;
 
-    return parse_relocs(image, elf + end, size - end);
+    return find_plan(image, elf, size, shoff, shsize) ?:
+           parse_relocs(image, elf + end, size - end);
 }
 
 enum kaslr_error kaslr_check_relocatable(const struct kaslr_image *image)
 {
+    if ( image->randomized )
+        return KASLR_RANDOMIZED;
+
     return image->relocs[KASLR_RELOC_32].count ? KASLR_OK
                                                : KASLR_NO_RELOCATIONS;
 }

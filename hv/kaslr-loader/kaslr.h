@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * Loads an x86-64 Linux kernel at a random virtual and physical address.
+ * Loads an x86-64 Linux kernel at a random virtual and physical address, and
+ * with its functions in a random order.
  *
  * The library does no I/O, allocates nothing and has no state of its own.
  * The image is untrusted.  A caller goes through these steps:
@@ -10,6 +11,9 @@
  *   kaslr_place()           draws a layout
  *   kaslr_load()            copies and relocates the kernel
  *   kaslr_build_entry()     writes the code that a PVH guest starts in
+ *
+ * To shuffle the functions too, kaslr_parse_plan(), kaslr_draw_order() and
+ * kaslr_load_shuffled() take the place of kaslr_load().
  */
 
 #ifndef XENVEIL_KASLR_H
@@ -25,6 +29,8 @@
 #define KASLR_ALIGN          (2ULL << 20)
 #define KASLR_MAX_IMAGE_SIZE (512ULL << 20)
 #define KASLR_MAX_SEGMENTS   16
+#define KASLR_MAX_UNITS      1000000
+#define KASLR_MAX_TABLES     16
 #define KASLR_MAX_RANGES     16
 #define KASLR_MAX_BUILD_ID   32
 #define KASLR_RECORD_SIZE    512
@@ -42,6 +48,12 @@ enum kaslr_error {
     KASLR_NOKASLR,
     KASLR_TOO_MANY_RANGES,
     KASLR_NO_ROOM,
+    KASLR_BOMB,
+    KASLR_RANDOMIZED,
+    KASLR_NO_PLAN,
+    KASLR_NEWER_PLAN,
+    KASLR_BAD_PLAN,
+    KASLR_TOO_MANY_UNITS,
 };
 
 /* The cause and the remedy, as a sentence without its full stop. */
@@ -82,6 +94,31 @@ struct kaslr_image {
     const uint8_t *build_id;
     size_t build_id_size;
     uint32_t layers;            /* XENVEIL_LAYER_*, from the kernel's note */
+    bool randomized;            /* it is an output of "xenveil randomize" */
+
+    const uint8_t *plan;
+    size_t plan_size;
+};
+
+/* A checked plan, which points into the payload too.  See plan.h. */
+struct kaslr_plan {
+    uint32_t nr_units;
+    uint32_t nr_tables;
+    struct kaslr_table {
+        const uint8_t *rows;
+        uint32_t position, row_size, key, nr_rows;
+    } tables[KASLR_MAX_TABLES];
+    struct kaslr_relocs refs;
+    struct kaslr_symbols {
+        uint32_t count, first, table, name_table, names, markers, name_index;
+    } symbols;
+    uint32_t flag;
+    uint32_t largest_slice;     /* in bytes, or up to twice that */
+};
+
+/* Where a bzImage has its compressed payload, and the size that it claims. */
+struct kaslr_payload {
+    uint64_t offset, size, unpacked_size;
 };
 
 /* The guest's memory, and what the kernel must stay clear of in it. */
@@ -99,7 +136,8 @@ struct kaslr_layout {
     uint64_t physical_slots;
 };
 
-enum kaslr_error kaslr_check_bzimage(const void *file, size_t size);
+enum kaslr_error kaslr_check_bzimage(struct kaslr_payload *payload,
+                                     const void *file, size_t size);
 
 /* Needs no relocations, so it also serves to learn a kernel's layers. */
 enum kaslr_error kaslr_parse(struct kaslr_image *image, const void *payload,
@@ -126,6 +164,27 @@ static inline uint64_t kaslr_image_size(const struct kaslr_image *image)
 enum kaslr_error kaslr_load(void *dest, const struct kaslr_image *image,
                             uint64_t virtual_offset);
 
+enum kaslr_error kaslr_parse_plan(struct kaslr_plan *plan,
+                                  const struct kaslr_image *image);
+
+/*
+ * An order lists each of the plan's units once.  Layout records keep only the
+ * seed, so the order that a seed gives must never change.
+ */
+void kaslr_draw_order(uint32_t *order, uint32_t nr_units,
+                      const uint8_t seed[KASLR_SEED_SIZE]);
+
+/* How far each unit moves, modulo 2^32.  Returns whether any does. */
+bool kaslr_unit_moves(uint32_t *moves, const struct kaslr_plan *plan,
+                      const uint32_t *order);
+
+size_t kaslr_scratch_words(const struct kaslr_plan *plan);
+enum kaslr_error kaslr_load_shuffled(void *dest,
+                                     const struct kaslr_image *image,
+                                     uint64_t virtual_offset,
+                                     const struct kaslr_plan *plan,
+                                     const uint32_t *order, uint32_t *scratch);
+
 /*
  * Fills the KASLR_ENTRY_SIZE bytes that the guest will have at
  * KASLR_ENTRY_ADDRESS, which is also where it starts.
@@ -133,9 +192,14 @@ enum kaslr_error kaslr_load(void *dest, const struct kaslr_image *image,
 void kaslr_build_entry(void *dest, const struct kaslr_image *image,
                        const struct kaslr_layout *layout);
 
-/* Writes the layout record of docs/kaslr.md, and returns its length. */
+/*
+ * Writes the layout record of docs/kaslr.md, and returns its length.  @plan is
+ * NULL if the functions were not shuffled.
+ */
 size_t kaslr_format_record(char record[KASLR_RECORD_SIZE],
                            const struct kaslr_image *image,
-                           const struct kaslr_layout *layout);
+                           const struct kaslr_layout *layout,
+                           const struct kaslr_plan *plan,
+                           const uint8_t seed[KASLR_SEED_SIZE]);
 
 #endif /* XENVEIL_KASLR_H */

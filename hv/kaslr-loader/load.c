@@ -1,8 +1,7 @@
 /* SPDX-License-Identifier: MIT */
-/* Copies the kernel a chunk at a time, and relocates each while in cache. */
+/* Copies the kernel in one pass upwards, and relocates it while in cache. */
 
-#include "bytes.h"
-#include "kaslr.h"
+#include "fixup.h"
 
 #define CHUNK_SIZE (16U << 10)
 
@@ -12,93 +11,147 @@
 struct loader {
     uint8_t *dest;
     const struct kaslr_image *image;
-    uint64_t offset;
     uint64_t filled;
-    struct kaslr_relocs left[KASLR_RELOC_KINDS];
+    struct fixups fixups;
+
+    const struct kaslr_plan *plan;
+    const uint32_t *order;
+    uint32_t *scratch;
 };
 
-/*
- * Stops at the first entry outside what is filled.  One that is outside the
- * image therefore stays in the list, where kaslr_load() finds it at the end.
- */
-static inline void relocate(struct loader *loader, enum kaslr_reloc_kind kind)
+/* Of @segment, whose bytes up to loader->filled are done. */
+static const uint8_t *source(const struct loader *loader,
+                             const struct kaslr_segment *segment)
 {
-    const struct kaslr_image *image = loader->image;
-    const uint64_t width = kind == KASLR_RELOC_64 ? 8 : 4;
-    const uint64_t filled = loader->filled, offset = loader->offset;
-    const uint64_t notes = image->notes.start - image->span.start;
-    const uint64_t notes_size = image->notes.end - image->notes.start;
-    const uint32_t base = KERNEL_MAP + image->span.start;
-    struct kaslr_relocs list = loader->left[kind];
-    uint8_t *dest = loader->dest;
-
-    for ( ; list.count; list.count--, list.entries += 4 )
-    {
-        uint64_t at = (uint32_t)(get32(list.entries) - base);
-
-        if ( at + width > filled )
-            break;
-
-        /* Anybody may read /sys/kernel/notes (CVE-2024-26816). */
-        if ( at - notes < notes_size )
-            continue;
-
-        if ( kind == KASLR_RELOC_64 )
-            put64(dest + at, get64(dest + at) + offset);
-        else if ( kind == KASLR_RELOC_32 )
-            put32(dest + at, get32(dest + at) + offset);
-        else
-            put32(dest + at, get32(dest + at) - offset);
-    }
-
-    loader->left[kind] = list;
+    return segment->data +
+           (loader->image->span.start + loader->filled - segment->address);
 }
 
-static void zero_until(struct loader *loader, uint64_t address)
+static void copy_until(struct loader *loader,
+                       const struct kaslr_segment *segment, uint64_t end)
 {
-    uint64_t end = address - loader->image->span.start;
+    struct window window = {
+        .bytes = loader->dest + loader->filled, .start = loader->filled,
+    };
 
+    while ( loader->filled < end )
+    {
+        uint64_t size = end - loader->filled;
+
+        if ( size > CHUNK_SIZE )
+            size = CHUNK_SIZE;
+
+        memcpy(loader->dest + loader->filled, source(loader, segment), size);
+        loader->filled += size;
+        window.size += size;
+        kaslr_fix_up(&loader->fixups, window);
+    }
+}
+
+static void copy_table(struct loader *loader,
+                       const struct kaslr_segment *segment,
+                       const struct kaslr_table *table)
+{
+    copy_until(loader, segment, table->position);
+    kaslr_move_table(loader->dest + table->position, source(loader, segment),
+                     loader->plan, table, loader->order, &loader->fixups,
+                     loader->scratch);
+    loader->filled += table->nr_rows * table->row_size;
+}
+
+static void zero_until(struct loader *loader, uint64_t end)
+{
     memset(loader->dest + loader->filled, 0, end - loader->filled);
     loader->filled = end;
+}
+
+/* Anybody may read /sys/kernel/notes (CVE-2024-26816). */
+static void restore_notes(const struct loader *loader,
+                          const struct kaslr_segment *segment)
+{
+    const struct kaslr_image *image = loader->image;
+    uint64_t at = image->notes.start - segment->address;
+    uint64_t size = image->notes.end - image->notes.start;
+
+    if ( fits(at, size, segment->size) )
+        memcpy(loader->dest + (image->notes.start - image->span.start),
+               segment->data + at, size);
+}
+
+static enum kaslr_error load(struct loader *loader, uint64_t virtual_offset)
+{
+    const struct kaslr_image *image = loader->image;
+    const struct kaslr_plan *plan = loader->plan;
+    struct fixups *fixups = &loader->fixups;
+    unsigned int i, table = 0, nr_tables = plan ? plan->nr_tables : 0;
+
+    fixups->base = KERNEL_MAP + image->span.start;
+    fixups->offset = virtual_offset;
+    memcpy(fixups->relocs, image->relocs, sizeof(fixups->relocs));
+
+    for ( i = 0; i < image->nr_segments; i++ )
+    {
+        const struct kaslr_segment *segment = &image->segments[i];
+        uint64_t start = segment->address - image->span.start;
+        uint64_t end = start + segment->size;
+
+        zero_until(loader, start);
+
+        for ( ; table < nr_tables && plan->tables[table].position < end;
+              table++ )
+            if ( plan->tables[table].nr_rows )
+                copy_table(loader, segment, &plan->tables[table]);
+
+        copy_until(loader, segment, end);
+        restore_notes(loader, segment);
+    }
+
+    zero_until(loader, kaslr_image_size(image));
+
+    for ( i = 0; i < KASLR_RELOC_KINDS; i++ )
+        if ( fixups->relocs[i].count )
+            return KASLR_BAD_RELOCATIONS;
+
+    return fixups->refs.count ? KASLR_BAD_PLAN : KASLR_OK;
 }
 
 enum kaslr_error kaslr_load(void *dest, const struct kaslr_image *image,
                             uint64_t virtual_offset)
 {
+    return load(&(struct loader){ .dest = dest, .image = image },
+                virtual_offset);
+}
+
+size_t kaslr_scratch_words(const struct kaslr_plan *plan)
+{
+    return plan->nr_units + 1 + kaslr_table_words(plan) + plan->symbols.count;
+}
+
+enum kaslr_error kaslr_load_shuffled(void *dest,
+                                     const struct kaslr_image *image,
+                                     uint64_t virtual_offset,
+                                     const struct kaslr_plan *plan,
+                                     const uint32_t *order, uint32_t *scratch)
+{
     struct loader loader = {
-        .dest = dest, .image = image, .offset = virtual_offset,
+        .dest = dest, .image = image, .plan = plan, .order = order,
+        .scratch = scratch + plan->nr_units + 1,
+        .fixups = {
+            .refs = plan->refs, .nr_units = plan->nr_units,
+            .unit_moves = scratch,
+        },
     };
-    unsigned int i;
+    bool shuffled = kaslr_unit_moves(scratch, plan, order);
+    enum kaslr_error error;
 
-    memcpy(loader.left, image->relocs, sizeof(loader.left));
+    scratch[plan->nr_units] = 0;
 
-    for ( i = 0; i < image->nr_segments; i++ )
-    {
-        const struct kaslr_segment *segment = &image->segments[i];
-        uint64_t done, size;
+    error = load(&loader, virtual_offset);
+    if ( error )
+        return error;
 
-        zero_until(&loader, segment->address);
+    if ( shuffled )
+        loader.dest[plan->flag] = 1;
 
-        for ( done = 0; done < segment->size; done += size )
-        {
-            size = segment->size - done;
-            if ( size > CHUNK_SIZE )
-                size = CHUNK_SIZE;
-
-            memcpy(loader.dest + loader.filled, segment->data + done, size);
-            loader.filled += size;
-
-            relocate(&loader, KASLR_RELOC_64);
-            relocate(&loader, KASLR_RELOC_INVERSE_32);
-            relocate(&loader, KASLR_RELOC_32);
-        }
-    }
-
-    zero_until(&loader, image->span.end);
-
-    for ( i = 0; i < KASLR_RELOC_KINDS; i++ )
-        if ( loader.left[i].count )
-            return KASLR_BAD_RELOCATIONS;
-
-    return KASLR_OK;
+    return kaslr_index_symbols(dest, plan, order, scratch);
 }

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Draws the virtual and the physical position, each on its own. */
+/* Draws the virtual position, the physical one and the order. */
 
 #include "bytes.h"
 #include "random.h"
@@ -77,7 +77,7 @@ enum kaslr_error kaslr_place(struct kaslr_layout *layout,
     if ( !layout->physical_slots )
         return KASLR_NO_ROOM;
 
-    kaslr_random_init(&random, seed);
+    kaslr_random_init(&random, seed, KASLR_STREAM_BASE);
     layout->virtual_offset =
         (1 + kaslr_random_below(&random, layout->virtual_slots)) *
         image->alignment;
@@ -86,4 +86,23 @@ enum kaslr_error kaslr_place(struct kaslr_layout *layout,
                &layout->physical_address);
 
     return KASLR_OK;
+}
+
+/* Fisher and Yates, inside out. */
+void kaslr_draw_order(uint32_t *order, uint32_t nr_units,
+                      const uint8_t seed[KASLR_SEED_SIZE])
+{
+    struct kaslr_random random;
+    uint32_t unit;
+
+    kaslr_random_init(&random, seed, KASLR_STREAM_ORDER);
+
+    for ( unit = 0; unit < nr_units; unit++ )
+    {
+        uint32_t place = kaslr_random_below(&random, unit + 1);
+
+        order[unit] = unit;
+        order[unit] = order[place];
+        order[place] = unit;
+    }
 }

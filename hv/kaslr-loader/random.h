@@ -12,8 +12,15 @@ struct kaslr_random {
     unsigned int used;
 };
 
+/* The nonce, so that the guest's memory has no say in the order. */
+enum kaslr_stream {
+    KASLR_STREAM_BASE,
+    KASLR_STREAM_ORDER,
+};
+
 void kaslr_random_init(struct kaslr_random *random,
-                       const uint8_t seed[KASLR_SEED_SIZE]);
+                       const uint8_t seed[KASLR_SEED_SIZE],
+                       enum kaslr_stream stream);
 uint32_t kaslr_random_word(struct kaslr_random *random);
 
 /* Uniform in [0, limit), for a limit above 0. */

@@ -25,26 +25,45 @@ static char *put_number(char *out, const char *prefix, uint64_t value)
     return out;
 }
 
-size_t kaslr_format_record(char record[KASLR_RECORD_SIZE],
-                           const struct kaslr_image *image,
-                           const struct kaslr_layout *layout)
+static char *put_hex(char *out, const char *prefix, const uint8_t *bytes,
+                     size_t size)
 {
     static const char hex[] = "0123456789abcdef";
-    char *out = put_text(record, "{\"version\": 1, \"mode\": \"base\"");
-    size_t i;
 
+    out = put_text(put_text(out, prefix), "\"");
+
+    for ( ; size; size--, bytes++ )
+    {
+        *out++ = hex[*bytes >> 4];
+        *out++ = hex[*bytes & 15];
+    }
+
+    return put_text(out, "\"");
+}
+
+size_t kaslr_format_record(char record[KASLR_RECORD_SIZE],
+                           const struct kaslr_image *image,
+                           const struct kaslr_layout *layout,
+                           const struct kaslr_plan *plan,
+                           const uint8_t seed[KASLR_SEED_SIZE])
+{
+    char *out = put_text(record, "{\"version\": 1, \"mode\": ");
+
+    out = put_text(out, plan ? "\"function\"" : "\"base\"");
     out = put_number(out, ", \"virtual_offset\": ", layout->virtual_offset);
     out = put_number(out, ", \"physical_address\": ", layout->physical_address);
     out = put_number(out, ", \"virtual_slots\": ", layout->virtual_slots);
     out = put_number(out, ", \"physical_slots\": ", layout->physical_slots);
+    out = put_hex(out, ", \"build_id\": ", image->build_id,
+                  image->build_id_size);
 
-    out = put_text(out, ", \"build_id\": \"");
-    for ( i = 0; i < image->build_id_size; i++ )
+    if ( plan )
     {
-        *out++ = hex[image->build_id[i] >> 4];
-        *out++ = hex[image->build_id[i] & 15];
+        out = put_number(out, ", \"units\": ", plan->nr_units);
+        out = put_hex(out, ", \"seed\": ", seed, KASLR_SEED_SIZE);
     }
-    out = put_text(out, "\"}\n");
+
+    out = put_text(out, "}\n");
     *out = '\0';
 
     return out - record;

@@ -13,5 +13,9 @@
 #define XENVEIL_NOTE_VERSION	1
 
 #define XENVEIL_LAYER_KHIDE	0x1
+#define XENVEIL_LAYER_FGKASLR	0x2
+
+/* An empty note of this type marks an output of "xenveil randomize". */
+#define XENVEIL_NOTE_RANDOMIZED	0x78760002
 
 #endif /* XENVEIL_NOTE_H */

@@ -43,6 +43,23 @@ static inline uint64_t awkward(void)
     return below(3) ? any() >> below(64) : below(2) ? below(8) : ~below(8);
 }
 
+static inline void some_bytes(uint8_t *bytes, size_t size)
+{
+    while ( size-- )
+        *bytes++ = any();
+}
+
+static inline double chi_squared(const unsigned int *counts, unsigned int cells,
+                                 unsigned int draws)
+{
+    double expected = (double)draws / cells, sum = 0;
+
+    for ( unsigned int i = 0; i < cells; i++ )
+        sum += (counts[i] - expected) * (counts[i] - expected) / expected;
+
+    return sum;
+}
+
 struct property {
     const char *name;
     void (*run)(void);

@@ -112,7 +112,7 @@ static enum kaslr_error load(const struct kernel *kernel, size_t size,
     enum kaslr_error error = kaslr_parse(&image, file, size) ?:
                              kaslr_check_relocatable(&image);
 
-    kaslr_check_bzimage(file, size);
+    kaslr_check_bzimage(&(struct kaslr_payload){}, file, size);
     if ( !error && kaslr_image_size(&image) <= 4 * MIB )
     {
         dest = malloc(kaslr_image_size(&image));
@@ -170,12 +170,6 @@ static void corruption(void)
     }
 }
 
-static void some_seed(uint8_t bytes[KASLR_SEED_SIZE])
-{
-    for ( int i = 0; i < KASLR_SEED_SIZE; i++ )
-        bytes[i] = any();
-}
-
 static bool is_slot(const struct kaslr_memory *memory, uint64_t at,
                     uint64_t size)
 {
@@ -229,7 +223,7 @@ static void placement(void)
     for ( uint64_t at = 0; at < 5400 * MIB; at += KASLR_ALIGN )
         slots += is_slot(&memory, at, size);
 
-    some_seed(bytes);
+    some_bytes(bytes, sizeof(bytes));
     CHECK(kaslr_place(&layout, &image, &memory, bytes) ==
           (slots ? KASLR_OK : KASLR_NO_ROOM));
     if ( !slots )
@@ -250,17 +244,6 @@ static void placement(void)
               layout.physical_address + at);
 }
 
-static double chi_squared(const unsigned int *counts, unsigned int cells,
-                          unsigned int draws)
-{
-    double expected = (double)draws / cells, sum = 0;
-
-    for ( unsigned int i = 0; i < cells; i++ )
-        sum += (counts[i] - expected) * (counts[i] - expected) / expected;
-
-    return sum;
-}
-
 /* The bounds are at about p = 0.0001. */
 static void uniformity(void)
 {
@@ -276,7 +259,7 @@ static void uniformity(void)
         struct kaslr_layout layout;
         unsigned int v, p;
 
-        some_seed(bytes);
+        some_bytes(bytes, sizeof(bytes));
         kaslr_place(&layout, &image, &memory, bytes);
         CHECK(layout.virtual_slots == 480 && layout.physical_slots == 64);
         virt[v = layout.virtual_offset / KASLR_ALIGN - 1]++;
@@ -296,14 +279,14 @@ static void chacha20(void)
     struct kaslr_random random;
     uint32_t words[32];
 
-    kaslr_random_init(&random, key);
+    kaslr_random_init(&random, key, KASLR_STREAM_BASE);
     for ( int i = 0; i < 32; i++ )
         words[i] = kaslr_random_word(&random);
     CHECK(!memcmp(words, "\x76\xb8\xe0\xad\xa0\xf1\x3d\x90", 8));
     CHECK(!memcmp(words + 15, "\xb2\xee\x65\x86\x9f\x07\xe7\xbe", 8));
 
     key[31] = 1;
-    kaslr_random_init(&random, key);
+    kaslr_random_init(&random, key, KASLR_STREAM_BASE);
     for ( int i = 0; i < 32; i++ )
         words[i] = kaslr_random_word(&random);
     CHECK(!memcmp(words + 16, "\x3a\xeb\x52\x24\xec\xf8\x49\x92", 8));

@@ -2,6 +2,7 @@
 """The loader and KHide's policy, compiled for this machine under ASan and UBSan."""
 
 import array
+import ctypes
 import io
 import subprocess
 
@@ -10,6 +11,7 @@ from elftools.elf.elffile import ELFFile
 
 import images
 from xenveil import hypervisor
+from xenveil import loader as binding
 from xenveil_lab import Kernel
 from xenveil_lab.common import TOP
 
@@ -56,6 +58,22 @@ def test_loader(loader, long, name, seeds):
     assert run(loader, name, str(seeds * (10 if long else 1))).returncode == 0
 
 
+@pytest.fixture(scope="module")
+def shuffle(tmp_path_factory):
+    return compile_program(tmp_path_factory.mktemp("shuffle"), LOADER, HERE / "shuffle.c", *LOADER.glob("*.[cS]"))
+
+
+@pytest.mark.parametrize(("name", "seeds"), [("relink", 1000), ("bad_plans", 300), ("uniformity", 1)])
+def test_shuffle(shuffle, long, name, seeds):
+    assert run(shuffle, name, str(seeds * (10 if long else 1))).returncode == 0
+
+
+def test_fuzzer_finds_nothing_in_a_short_run():
+    """'make fuzz' is the long one."""
+    done = subprocess.run([TOP / "scripts/fuzz", "15"], capture_output=True, text=True)
+    assert (done.returncode, "DONE" in done.stderr) == (0, True), done.stderr[-5000:]
+
+
 @pytest.mark.parametrize("name", ["contents", "limits", "patches"])
 def test_policy(policy, long, name):
     assert run(policy, name, str(1_000_000 if long else 50_000)).returncode == 0
@@ -90,6 +108,13 @@ def test_real_kernel_is_relocated_as_by_its_own_decompressor(loader, kernel):
     assert same
 
 
+def assert_facts(facts, *headers):
+    source = "".join(f'#include "{header}"\n' for header in ("stddef.h", "stdint.h", *headers))
+    source += "".join(f'_Static_assert({fact} == {value}, "{fact}");\n' for fact, value in facts.items())
+    compiled = subprocess.run("gcc -fsyntax-only -x c -".split(), input=source, text=True, capture_output=True)
+    assert compiled.stderr == ""
+
+
 def test_status_agrees_with_the_public_header():
     facts = {
         "HVMOP_khide": hypervisor.HVMOP_KHIDE,
@@ -102,7 +127,24 @@ def test_status_agrees_with_the_public_header():
         **{f"XEN_KHIDE_HOST_{name}": value for value, name in enumerate(hypervisor.HOST_SUPPORT)},
         **{f"offsetof(struct xen_khide_op, u.status.{f})": 8 + 8 * i for i, f in enumerate(hypervisor.STATUS_FIELDS)},
     }
-    source = f'#include <stddef.h>\n#include <stdint.h>\n#include "{KHIDE}/public/khide.h"\n'
-    source += "".join(f'_Static_assert({fact} == {value}, "{fact}");\n' for fact, value in facts.items())
-    compiled = subprocess.run("gcc -fsyntax-only -x c -".split(), input=source, text=True, capture_output=True)
-    assert compiled.stderr == ""
+    assert_facts(facts, KHIDE / "public/khide.h")
+
+
+def test_binding_agrees_with_the_loaders_header():
+    facts = {
+        "KASLR_SEED_SIZE": binding.SEED_SIZE,
+        "KASLR_ALIGN": binding.ALIGN,
+        "KASLR_MAX_IMAGE_SIZE": binding.MAX_IMAGE_SIZE,
+        "KASLR_ENTRY_ADDRESS": binding.ENTRY_ADDRESS,
+        "KASLR_ENTRY_SIZE": binding.ENTRY_SIZE,
+        "XENVEIL_NOTE_RANDOMIZED": binding.NOTE_RANDOMIZED,
+        "XENVEIL_LAYER_KHIDE": binding.LAYER_KHIDE,
+        **{f"KASLR_{name}": value for name, value in binding.ERRORS.items()},
+    }
+    for structure in vars(binding).values():
+        if isinstance(structure, type) and hasattr(structure, "_fields_"):
+            name = f"struct kaslr_{structure.__name__.lower()}"
+            facts[f"sizeof({name})"] = ctypes.sizeof(structure)
+            facts |= {f"offsetof({name}, {field})": getattr(structure, field).offset for field, _ in structure._fields_}
+    assert "offsetof(struct kaslr_plan, flag)" in facts
+    assert_facts(facts, LOADER / "kaslr.h", LOADER / "xenveil-note.h")
