@@ -6,6 +6,7 @@
 
 #define pr_fmt(fmt) "xenveil: " fmt
 
+#include <linux/fgkaslr.h>
 #include <linux/init.h>
 #include <linux/khide.h>
 #include <linux/printk.h>
@@ -31,11 +32,15 @@ static const char * __init remedy_for(const char *layer)
 		return kaslr_enabled() ? NULL :
 		       "boot the host into xenveil's Xen and set kaslr = \"base\"";
 
+	if (!strcmp(layer, "fgkaslr"))
+		return fgkaslr_shuffled ? NULL :
+		       "boot the host into xenveil's Xen and set kaslr = \"function\"";
+
 	if (!strcmp(layer, "khide"))
 		return khide_hides(_text) ? NULL :
 		       "boot the host into xenveil's Xen and set khide = 1";
 
-	return "this kernel has no such layer; it knows kaslr and khide";
+	return "this kernel has no such layer; it knows kaslr, fgkaslr and khide";
 }
 
 static int __init check_required(void)
