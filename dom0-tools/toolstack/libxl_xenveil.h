@@ -18,6 +18,7 @@
 
 typedef struct {
     bool kaslr;
+    bool shuffle;               /* kaslr = "function" */
     bool khide;
     uint64_t khide_memkb;
 } libxl__xenveil_settings;
@@ -46,11 +47,15 @@ _hidden int libxl__xenveil_enable(libxl__gc *gc, uint32_t domid,
 _hidden int libxl__xenveil_parse_image(libxl__gc *gc, uint32_t domid,
                                        const libxl_domain_build_info *info,
                                        struct xc_dom_image *dom);
-_hidden int libxl__xenveil_store_layout(libxl__gc *gc, uint32_t domid,
-                                        const void *record, int size);
 _hidden int libxl__xenveil_load_kernel(libxl__gc *gc, uint32_t domid,
                                        const libxl_domain_build_info *info,
                                        struct xc_dom_image *dom);
+
+/* libxl_xenveil_layout.c */
+
+_hidden int libxl__xenveil_store_layout(libxl__gc *gc, uint32_t domid,
+                                        const libxl_domain_build_info *info,
+                                        const void *record, int size);
 
 /* libxl_xenveil_stream.c */
 

@@ -61,25 +61,10 @@ int libxl__xenveil_parse_image(libxl__gc *gc, uint32_t domid,
     if (!settings.kaslr && !settings.khide)
         return xc_dom_parse_image(dom);
 
-    complaint = xc_dom_xenveil_parse(dom, settings.kaslr, settings.khide);
+    complaint = xc_dom_xenveil_parse(dom, settings.kaslr, settings.shuffle,
+                                     settings.khide);
 
     return complaint ? refuse(gc, domid, complaint) : 0;
-}
-
-/* Userdata is root-only, and goes away with the domain. */
-int libxl__xenveil_store_layout(libxl__gc *gc, uint32_t domid,
-                                const void *record, int size)
-{
-    libxl__flock *lock = libxl__lock_domain_userdata(gc, domid);
-    int rc;
-
-    if (!lock)
-        return ERROR_LOCK_FAIL;
-
-    rc = libxl__userdata_store(gc, domid, LIBXL__XENVEIL_LAYOUT, record, size);
-    libxl__unlock_file(lock);
-
-    return rc;
 }
 
 int libxl__xenveil_load_kernel(libxl__gc *gc, uint32_t domid,
@@ -95,5 +80,5 @@ int libxl__xenveil_load_kernel(libxl__gc *gc, uint32_t domid,
     if (complaint)
         return refuse(gc, domid, complaint);
 
-    return libxl__xenveil_store_layout(gc, domid, record, strlen(record));
+    return libxl__xenveil_store_layout(gc, domid, info, record, strlen(record));
 }

@@ -28,9 +28,11 @@ static const char *parse_setting(libxl__gc *gc, const char *setting,
     const char *value;
 
     if ((value = after(setting, "kaslr="))) {
-        if (strcmp(value, "off") && strcmp(value, "base"))
-            return "use kaslr = \"base\" or \"off\"";
+        if (strcmp(value, "off") && strcmp(value, "base") &&
+            strcmp(value, "function"))
+            return "use kaslr = \"function\", \"base\" or \"off\"";
         out->kaslr = strcmp(value, "off");
+        out->shuffle = !strcmp(value, "function");
     } else if ((value = after(setting, "khide="))) {
         if (strcmp(value, "0") && strcmp(value, "1"))
             return "use khide = 1 or 0";

@@ -13,7 +13,7 @@
 #include <xenguest_xenveil.h>
 
 #define RECORD_VERSION  1
-#define MAX_LAYOUT_SIZE (16U << 20)
+#define MAX_LAYOUT_SIZE (64U << 10)
 
 typedef struct {
     uint32_t version;
@@ -165,7 +165,8 @@ int libxl__xenveil_restore(libxl__gc *gc, libxl__domain_create_state *dcs,
 
     layout = (const uint8_t *)body + sizeof(header);
     rc = !header.layout_size ? 0 :
-         libxl__xenveil_store_layout(gc, domid, layout, header.layout_size);
+         libxl__xenveil_store_layout(gc, domid, &dcs->guest_config->b_info,
+                                     layout, header.layout_size);
     if (rc || !header.khide_size)
         return rc;
 
@@ -173,6 +174,13 @@ int libxl__xenveil_restore(libxl__gc *gc, libxl__domain_create_state *dcs,
 
     return restore_khide(gc, domid, layout + header.layout_size,
                          header.khide_size);
+}
+
+static bool is_shuffled(const protection *found)
+{
+    static const char mode[] = "\"mode\": \"function\"";
+
+    return memmem(found->layout, found->layout_size, mode, strlen(mode));
 }
 
 int libxl__xenveil_end_restore(libxl__gc *gc,
@@ -193,6 +201,8 @@ int libxl__xenveil_end_restore(libxl__gc *gc,
 
     if (asked.kaslr && !found.layout_size)
         missing = "kaslr";
+    else if (asked.shuffle && !is_shuffled(&found))
+        missing = "kaslr = \"function\"";
     else if (asked.khide && !dcs->build_state.khide_restored)
         missing = "khide";
 

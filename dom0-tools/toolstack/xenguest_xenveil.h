@@ -15,9 +15,10 @@ struct xc_dom_image;
  * xc_dom_xenveil_parse() stands in for xc_dom_parse_image().  With @kaslr,
  * xc_dom_build_image() then lays out all but the kernel, and
  * xc_dom_kaslr_load() must follow it.  The record lives as long as @dom.
+ * @shuffle adds a new order of the functions to @kaslr.
  */
 const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
-                                 bool khide);
+                                 bool shuffle, bool khide);
 const char *xc_dom_kaslr_load(struct xc_dom_image *dom, const char **record);
 
 /* The rest return 0, or -1 with errno set. */

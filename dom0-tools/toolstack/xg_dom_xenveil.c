@@ -8,9 +8,13 @@
 #include "kaslr/kaslr.h"
 #include "kaslr/xenveil-note.h"
 
+#define OUT_OF_MEMORY "dom0 is out of memory; free some"
+
 struct randomizer {
     struct kaslr_image image;
     struct kaslr_memory memory;
+    struct kaslr_plan plan;
+    uint32_t *order, *scratch;  /* NULL in base mode */
     char record[KASLR_RECORD_SIZE];
 };
 
@@ -29,18 +33,31 @@ static struct xc_dom_loader kaslr_loader = {
 };
 
 static const char *take_over(struct xc_dom_image *dom,
-                             const struct kaslr_image *image)
+                             const struct kaslr_image *image, bool shuffle)
 {
     struct randomizer *randomizer = xc_dom_malloc(dom, sizeof(*randomizer));
     enum kaslr_error error;
 
     if ( !randomizer )
-        return "dom0 is out of memory; free some";
+        return OUT_OF_MEMORY;
 
     *randomizer = (struct randomizer){ .image = *image };
     error = kaslr_apply_cmdline(&randomizer->memory, dom->cmdline ?: "");
+    if ( !error && shuffle )
+        error = kaslr_parse_plan(&randomizer->plan, image);
     if ( error )
         return kaslr_strerror(error);
+
+    if ( shuffle )
+    {
+        const struct kaslr_plan *plan = &randomizer->plan;
+        size_t words = plan->nr_units + kaslr_scratch_words(plan);
+
+        randomizer->order = xc_dom_malloc(dom, words * sizeof(uint32_t));
+        if ( !randomizer->order )
+            return OUT_OF_MEMORY;
+        randomizer->scratch = randomizer->order + plan->nr_units;
+    }
 
     dom->kernel_loader = &kaslr_loader;
     dom->private_loader = randomizer;
@@ -52,15 +69,20 @@ static const char *take_over(struct xc_dom_image *dom,
 }
 
 const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
-                                 bool khide)
+                                 bool shuffle, bool khide)
 {
+    struct kaslr_payload payload;
     enum kaslr_error error, container =
-        kaslr_check_bzimage(dom->kernel_blob, dom->kernel_size);
+        kaslr_check_bzimage(&payload, dom->kernel_blob, dom->kernel_size);
     struct kaslr_image image;
     bool bootable;
 
     if ( container && container != KASLR_NOT_BZIMAGE )
         return kaslr_strerror(container);
+
+    /* Against a payload that lies.  Some decoders double their buffer. */
+    if ( !container )
+        xc_dom_kernel_max_size(dom, 2 * (payload.unpacked_size + payload.size));
 
     /* This leaves the decompressed payload in kernel_blob. */
     bootable = !xc_dom_parse_image(dom);
@@ -81,7 +103,7 @@ const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
         return "the kernel does not support KHide; boot xenveil's guest "
                "kernel (CONFIG_XENVEIL_KHIDE=y), or set khide = 0";
 
-    return kaslr ? take_over(dom, &image) : NULL;
+    return kaslr ? take_over(dom, &image, shuffle) : NULL;
 }
 
 /* With maxmem above memory, only the first target_pages count as populated. */
@@ -109,22 +131,20 @@ static enum kaslr_error describe_memory(const struct xc_dom_image *dom,
                          (uint64_t)dom->pfn_alloc_end << XC_PAGE_SHIFT);
 }
 
-const char *xc_dom_kaslr_load(struct xc_dom_image *dom, const char **record)
+static const char *load_kernel(struct xc_dom_image *dom,
+                               const uint8_t seed[KASLR_SEED_SIZE])
 {
     struct randomizer *randomizer = dom->private_loader;
     const struct kaslr_image *image = &randomizer->image;
+    const struct kaslr_plan *plan = randomizer->order ? &randomizer->plan
+                                                      : NULL;
     size_t size = ROUNDUP(kaslr_image_size(image), XC_PAGE_SHIFT);
-    uint8_t seed[KASLR_SEED_SIZE];
     struct kaslr_layout layout;
     enum kaslr_error error;
     void *kernel, *entry;
 
-    if ( getentropy(seed, sizeof(seed)) )
-        return "dom0 has no random numbers to give; check its getrandom()";
-
     error = describe_memory(dom, &randomizer->memory) ?:
             kaslr_place(&layout, image, &randomizer->memory, seed);
-    explicit_bzero(seed, sizeof(seed));
     if ( error )
         return kaslr_strerror(error);
 
@@ -137,14 +157,34 @@ const char *xc_dom_kaslr_load(struct xc_dom_image *dom, const char **record)
     if ( !kernel )
         return "the guest's memory cannot be mapped; see xl dmesg";
 
-    error = kaslr_load(kernel, image, layout.virtual_offset);
+    if ( plan )
+    {
+        kaslr_draw_order(randomizer->order, plan->nr_units, seed);
+        error = kaslr_load_shuffled(kernel, image, layout.virtual_offset, plan,
+                                    randomizer->order, randomizer->scratch);
+    }
+    else
+        error = kaslr_load(kernel, image, layout.virtual_offset);
+
     munmap(kernel, size);
     if ( error )
         return kaslr_strerror(error);
 
     kaslr_build_entry(entry, image, &layout);
-    kaslr_format_record(randomizer->record, image, &layout);
-    *record = randomizer->record;
+    kaslr_format_record(randomizer->record, image, &layout, plan, seed);
 
     return NULL;
+}
+
+const char *xc_dom_kaslr_load(struct xc_dom_image *dom, const char **record)
+{
+    const struct randomizer *randomizer = dom->private_loader;
+    uint8_t seed[KASLR_SEED_SIZE];
+
+    if ( getentropy(seed, sizeof(seed)) )
+        return "dom0 has no random numbers to give; check its getrandom()";
+
+    *record = randomizer->record;
+
+    return load_kernel(dom, seed);
 }

@@ -1,30 +1,124 @@
 # SPDX-License-Identifier: MIT
-"""Shows how the guests of a Xen host are protected."""
+"""Protects the kernels of Xen guests, and shows how they are protected."""
 
 import argparse
 import json
+import re
 import signal
 import sys
+from collections.abc import Iterable
+from pathlib import Path
 
-from . import XenveilError, status
+from . import Report, XenveilError, layouts, printable
+
+# Each command imports what it needs: on a small dom0, all of it takes seconds.
+
+
+def _print(args: argparse.Namespace, report: Report, lines: Iterable[str]) -> None:
+    for line in [json.dumps(report, indent=2)] if args.json else lines:
+        print(line)
+
+
+def _status(args: argparse.Namespace) -> None:
+    from . import status
+
+    report = status.collect(args.domain)
+    _print(args, report, status.render(report))
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    from . import inspection
+
+    report = inspection.collect(args.kernel, args.memory)
+    _print(args, report, inspection.render(report))
+
+
+def _randomize(args: argparse.Namespace) -> None:
+    from . import randomize
+
+    done = randomize.randomize(args.kernel, args.output, args.mode, args.format, args.seed, args.memory)
+    print(printable(f"Wrote {args.output}: {done}."))
+
+
+def _symbolize(args: argparse.Namespace) -> None:
+    from . import files, logs, symbolize
+
+    limit = symbolize.MAX_LOG, "the log", "pass only the part that matters"
+    lines = logs.decode(
+        files.read_stream(sys.stdin.buffer, *limit) if args.log == "-" else files.read(Path(args.log), *limit)
+    )
+    report = symbolize.collect(
+        args.domain, lines, symbolize.Options(args.boot, args.kernel, args.vmlinux, args.layouts)
+    )
+    for note in report["notes"]:
+        print(f"xenveil: {printable(note)}", file=sys.stderr)
+    _print(args, report, symbolize.render(report, lines))
+    if not report["places"]:
+        raise XenveilError("nothing in the log is a place in this guest's kernel; check the guest's name")
+
+
+def _seed(text: str) -> bytes:
+    digits = re.fullmatch(r"\s*(?:0x)?([0-9a-f]{1,64})\s*", text, re.I | re.A)
+    if not digits:
+        raise argparse.ArgumentTypeError("give up to 64 hex digits, as from 'openssl rand -hex 32'")
+    return bytes.fromhex(digits[1].zfill(64))
+
+
+def _memory(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,8}", text, re.A):
+        raise argparse.ArgumentTypeError("give a number of MiB")
+    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="xenveil", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    command = commands.add_parser("status", help="which layers are in force, and their counters")
+    reporting = argparse.ArgumentParser(add_help=False)
+    reporting.add_argument("--json", action="store_true", help="print JSON")
+    reading = argparse.ArgumentParser(add_help=False)
+    reading.add_argument("kernel", type=Path, metavar="KERNEL", help="a bzImage, or a vmlinux with relocations")
+
+    command = commands.add_parser("status", parents=[reporting], help="which layers are in force, and their counters")
+    command.set_defaults(run=_status)
     command.add_argument("domain", nargs="?", metavar="DOMAIN", help="a guest's name or id (default: all)")
-    command.add_argument("--json", action="store_true", help="print JSON")
+
+    command = commands.add_parser("inspect", parents=[reading, reporting], help="what a kernel image supports")
+    command.set_defaults(run=_inspect)
+    command.add_argument("--memory", type=_memory, metavar="MIB", help="the guest's memory (default: 1024)")
+
+    command = commands.add_parser("randomize", parents=[reading], help="write a randomized image for another monitor")
+    command.set_defaults(run=_randomize)
+    command.add_argument("-o", "--output", type=Path, required=True, metavar="OUT")
+    command.add_argument("--mode", choices=("base", "function"), help="default: function, if the kernel supports it")
+    command.add_argument("--format", choices=("elf", "bzimage"), default="elf", help="default: elf, for a PVH boot")
+    command.add_argument("--seed", type=_seed, metavar="HEX", help="the same seed gives the same layout")
+    command.add_argument(
+        "--memory", type=_memory, metavar="MIB", help="the least that a guest will have (default: 128)"
+    )
+
+    command = commands.add_parser("symbolize", parents=[reporting], help="turn addresses into functions and lines")
+    command.set_defaults(run=_symbolize)
+    command.add_argument("domain", metavar="DOMAIN", help="a guest's name or id; it need not exist any more")
+    command.add_argument("log", nargs="?", default="-", metavar="LOG", help="an oops or raw addresses (default: stdin)")
+    command.add_argument("--boot", type=int, metavar="N", help="0: the last, -1: the one before (default: what fits)")
+    command.add_argument("--kernel", type=Path, help="the image that the guest booted, if it has moved")
+    command.add_argument("--vmlinux", type=Path, help="that kernel with debug information, for files and lines")
+    command.add_argument("--layouts", type=Path, default=layouts.HISTORY, metavar="DIR", help="default: %(default)s")
     return parser
 
 
 def main() -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    # As exceptions, so that no partial file stays behind.
+    for stop in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
     args = _parser().parse_args()
     try:
-        report = status.collect(args.domain)
+        args.run(args)
     except (XenveilError, OSError) as error:
-        print(f"xenveil: {error}", file=sys.stderr)
+        print(f"xenveil: {printable(str(error))}", file=sys.stderr)
         return 1
-    print(json.dumps(report, indent=2) if args.json else "\n".join(status.render(report)))
+    except MemoryError:
+        print("xenveil: the input needs more memory than this process may have; raise its limit", file=sys.stderr)
+        return 1
     return 0

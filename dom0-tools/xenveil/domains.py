@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from . import XenveilError
+from .layouts import Layout
 from .libraries import open_handle
 
 USERDATA = Path("/var/lib/xen")
-LAYOUT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,12 @@ class Domain:
         pairs = (item.removeprefix("xenveil.").partition("=") for item in extra if item.startswith("xenveil."))
         return {key: value for key, _, value in pairs}
 
-    def layout(self) -> dict[str, Any] | None:
-        """The builder's layout record: a secret. After a restore it is whatever the save file held."""
+    def layout(self) -> Layout | None:
         record = self._userdata("xenveil-layout")
-        if record is None:
-            return None
-        if record.get("version") != LAYOUT_VERSION:
-            raise XenveilError(f"domain {self.id} has a layout record of an unknown version: upgrade xenveil")
-        slots = record.get("virtual_slots"), record.get("physical_slots")
-        if record.get("mode") != "base" or not all(isinstance(count, int) and count > 0 for count in slots):
-            raise XenveilError(f"domain {self.id} has a corrupt layout record: restart the guest")
-        return record
+        try:
+            return None if record is None else Layout.parse(record)
+        except ValueError:
+            raise XenveilError(f"domain {self.id} has a corrupt layout record: restart the guest") from None
 
 
 class Xenstore:
@@ -78,12 +73,25 @@ def guests() -> list[Domain]:
     return found
 
 
-def find(wanted: str) -> Domain:
+def _named(wanted: str) -> Domain | None:
     """As in xl, a number is an id."""
     by_id = wanted.isascii() and wanted.isdecimal()
-    for domain in guests():
-        if (str(domain.id) == wanted.lstrip("0")) if by_id else (domain.name == wanted):
-            return domain
+    return next(
+        (each for each in guests() if (str(each.id) == wanted.lstrip("0") if by_id else each.name == wanted)), None
+    )
+
+
+def find_running(wanted: str) -> Domain | None:
+    """Also None on a machine that is no Xen host."""
+    try:
+        return _named(wanted)
+    except XenveilError:
+        return None
+
+
+def find(wanted: str) -> Domain:
+    if domain := _named(wanted):
+        return domain
     if wanted in ("0", "Domain-0"):
         raise XenveilError("dom0 is trusted and has no layers: name a guest")
     raise XenveilError(f"there is no guest {wanted!r}: 'xl list' shows those that are running")

@@ -1,17 +1,13 @@
 # SPDX-License-Identifier: MIT
 """xenveil status: which layers are in force, from what Xen and the builder did. It never shows an address."""
 
-import math
 from collections.abc import Iterator
-from typing import Any
 
-from . import domains
-from .domains import Domain
+from . import Report, domains, entropy, printable
 from .hypervisor import STATES, Hypervisor
+from .layouts import Layout
 
 REPORT_VERSION = 1
-
-Report = dict[str, Any]
 
 HOST_NOTES = {
     "stock_xen": "this is not xenveil's Xen: stock xl ignores kaslr= and khide=",
@@ -22,14 +18,17 @@ HOST_NOTES = {
 }
 
 
-def _kaslr(domain: Domain, settings: dict[str, str]) -> Report:
-    layout = domain.layout()
+def _kaslr(layout: Layout | None, settings: dict[str, str]) -> Report:
     report: Report = {"requested": settings.get("kaslr", "off") != "off", "active": bool(layout), "source": "builder"}
     if layout:
-        report["mode"] = layout["mode"]
-        for space in "virtual", "physical":
-            report[f"{space}_bits"] = round(math.log2(layout[f"{space}_slots"]), 1)
+        report |= {"mode": layout.mode, **entropy.of_base(layout.virtual_slots, layout.physical_slots)}
     return report
+
+
+def _fgkaslr(layout: Layout | None, settings: dict[str, str]) -> Report:
+    units = layout.units if layout else 0
+    report: Report = {"requested": settings.get("kaslr") == "function", "active": bool(units), "source": "builder"}
+    return report | (entropy.of_order(units) if units else {})
 
 
 def _khide(status: dict[str, int], settings: dict[str, str]) -> Report:
@@ -57,8 +56,12 @@ def collect(wanted: str | None) -> Report:
     xen = Hypervisor()
     reports = []
     for domain in domains.guests() if wanted is None else [domains.find(wanted)]:
-        settings = domain.settings()
-        layers = {"kaslr": _kaslr(domain, settings), "khide": _khide(xen.khide_status(domain.id), settings)}
+        settings, layout = domain.settings(), domain.layout()
+        layers = {
+            "kaslr": _kaslr(layout, settings),
+            "fgkaslr": _fgkaslr(layout, settings),
+            "khide": _khide(xen.khide_status(domain.id), settings),
+        }
         reports.append({"name": domain.name, "id": domain.id, "layers": layers})
     return {"version": REPORT_VERSION, "host": {"khide": xen.khide_support()}, "domains": reports}
 
@@ -68,10 +71,11 @@ def _inactive(layer: Report) -> str:
 
 
 def _describe_kaslr(layer: Report) -> Iterator[str]:
-    if layer["active"]:
-        yield f"on: {layer['mode']}, {layer['virtual_bits']} bits virtual, {layer['physical_bits']} bits physical"
-    else:
-        yield _inactive(layer)
+    yield f"on: {entropy.BASE_TEXT.format(**layer)}" if layer["active"] else _inactive(layer)
+
+
+def _describe_fgkaslr(layer: Report) -> Iterator[str]:
+    yield f"on: {entropy.ORDER_TEXT.format(**layer)}" if layer["active"] else _inactive(layer)
 
 
 def _describe_khide(layer: Report) -> Iterator[str]:
@@ -89,17 +93,13 @@ def _describe_khide(layer: Report) -> Iterator[str]:
         yield f"{layer['guest_reported']['readable_executable_pages']} executable pages stay readable (guest-reported)"
 
 
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def render(report: Report) -> Iterator[str]:
     if note := HOST_NOTES.get(report["host"]["khide"]):
         yield f"Note: {note}."
     if not report["domains"]:
         yield "No guests are running."
     for domain in report["domains"]:
-        yield f"{_printable(domain['name'])} (domain {domain['id']})"
-        for name, describe in ("kaslr", _describe_kaslr), ("khide", _describe_khide):
+        yield f"{printable(domain['name'])} (domain {domain['id']})"
+        for name, describe in ("kaslr", _describe_kaslr), ("fgkaslr", _describe_fgkaslr), ("khide", _describe_khide):
             for number, line in enumerate(describe(domain["layers"][name])):
-                yield f"  {'' if number else name:7}{line}"
+                yield f"  {'' if number else name:9}{line}"

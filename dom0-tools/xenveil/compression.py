@@ -1,0 +1,201 @@
+# SPDX-License-Identifier: MIT
+"""The seven compressions of a bzImage's payload, in the framing that Linux's decompressors take."""
+
+import bz2
+import ctypes
+import lzma
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_size_t
+from typing import NamedTuple, Protocol
+
+from . import XenveilError, elf, loader
+from .loader import buffer
+
+LZ4_MAGIC = b"\x02\x21\x4c\x18"
+LZ4_BLOCK = 8 << 20
+LZO_MAGIC = b"\x89LZO\0\r\n\x1a\n"
+LZO_BLOCK = 256 << 10
+LZO_ADLER, LZO_PACKED_ADLER, LZO_CRC, LZO_PACKED_CRC, LZO_FILTER = 0x1, 0x2, 0x100, 0x200, 0x800
+LZMA_MEMORY = 256 << 20
+STEP = 1 << 20
+# More than a payload of the largest size needs, and few enough to get through at once.
+MAX_BLOCKS = 16384
+
+
+class _Stream(Protocol):
+    @property
+    def eof(self) -> bool: ...
+    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
+
+
+def _library(name: str, package: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(name)
+    except OSError:
+        raise XenveilError(f"this kernel's compression needs {name}; install {package}") from None
+
+
+def _streamed(start: Callable[[], _Stream]) -> Callable[[bytes, bytearray], int]:
+    def unpack(data: bytes, out: bytearray) -> int:
+        stream, done = start(), 0
+        while not stream.eof:
+            piece = stream.decompress(data, STEP)
+            data = getattr(stream, "unconsumed_tail", b"")
+            # These are the slow ones, so do not wait for the end to see that it is no kernel.
+            if done + len(piece) > len(out) or not (done or piece.startswith(elf.MAGIC[:4])):
+                return -1
+            if not piece and not stream.eof:
+                return -1
+            out[done : done + len(piece)] = piece
+            done += len(piece)
+        return done
+
+    return unpack
+
+
+def _blocks(data: bytes, size: int) -> Iterator[bytes]:
+    return (data[at : at + size] for at in range(0, len(data), size))
+
+
+def _unpack_lz4(data: bytes, out: bytearray) -> int:
+    lz4, at, done = _library("liblz4.so.1", "liblz4-1"), 0, 0
+    for _ in range(MAX_BLOCKS):
+        if at >= len(data) - 4:
+            return done
+        header, at = data[at : at + 4], at + 4
+        if header != LZ4_MAGIC:
+            block = data[at : at + int.from_bytes(header, "little")]
+            size = lz4.LZ4_decompress_safe(block, buffer(out, done), len(block), len(out) - done)
+            if size < 0:
+                break
+            at, done = at + len(block), done + size
+    return -1
+
+
+def _pack_lz4(data: bytes, hard: bool) -> bytes:
+    lz4, out, packed = _library("liblz4.so.1", "liblz4-1"), bytearray(2 * LZ4_BLOCK), [LZ4_MAGIC]
+    for block in _blocks(data, LZ4_BLOCK):
+        size = lz4.LZ4_compress_HC(block, buffer(out), len(block), len(out), 12 if hard else 4)
+        packed += [struct.pack("<I", size), out[:size]]
+    return b"".join(packed)
+
+
+def _zstd() -> ctypes.CDLL:
+    zstd = _library("libzstd.so.1", "libzstd1")
+    # Errors are small negative numbers.
+    zstd.ZSTD_findFrameCompressedSize.restype = zstd.ZSTD_decompress.restype = ctypes.c_ssize_t
+    zstd.ZSTD_compress.restype = ctypes.c_ssize_t
+    return zstd
+
+
+def _unpack_zstd(data: bytes, out: bytearray) -> int:
+    zstd = _zstd()
+    frame = zstd.ZSTD_findFrameCompressedSize(data, c_size_t(len(data)))
+    return -1 if frame < 0 else int(zstd.ZSTD_decompress(buffer(out), c_size_t(len(out)), data, c_size_t(frame)))
+
+
+def _pack_zstd(data: bytes, hard: bool) -> bytes:
+    out = bytearray(len(data) + len(data) // 8 + STEP)
+    size = _zstd().ZSTD_compress(buffer(out), c_size_t(len(out)), data, c_size_t(len(data)), 22 if hard else 12)
+    if size < 0:
+        raise MemoryError
+    return bytes(out[:size])
+
+
+def _lzo_header(data: bytes) -> tuple[int, int]:
+    """lzop's flags, and where its first block is."""
+    recent = struct.unpack_from(">H", data, len(LZO_MAGIC))[0] >= 0x0940
+    at = len(LZO_MAGIC) + 7 + recent
+    (flags,) = struct.unpack_from(">I", data, at)
+    at += 12 + 4 * bool(flags & LZO_FILTER) + 4 * recent
+    return flags, at + 1 + data[at] + 4
+
+
+def _unpack_lzo(data: bytes, out: bytearray) -> int:
+    lzo, done = _library("liblzo2.so.2", "liblzo2-2"), 0
+    flags, at = _lzo_header(data)
+    checks = [check for flag, check in ((LZO_ADLER, zlib.adler32), (LZO_CRC, zlib.crc32)) if flags & flag]
+    for _ in range(MAX_BLOCKS):
+        if data[at : at + 4] == bytes(4):
+            return done
+        size, packed, *sums = struct.unpack_from(f">{2 + len(checks)}I", data, at)
+        at += 8 + 4 * len(checks) + (packed < size) * 4 * (flags & (LZO_PACKED_ADLER | LZO_PACKED_CRC)).bit_count()
+        block, room = data[at : at + packed], c_size_t(size)
+        if done + size > len(out) or len(block) != packed:
+            break
+        if packed == size:
+            out[done : done + size] = block
+        elif lzo.lzo1x_decompress_safe(block, c_size_t(packed), buffer(out, done), byref(room), None):
+            break
+        if room.value != size or sums != [check(out[done : done + size]) for check in checks]:
+            break
+        at, done = at + packed, done + size
+    return -1
+
+
+def _pack_lzo(data: bytes, hard: bool) -> bytes:
+    lzo, out, scratch = _library("liblzo2.so.2", "liblzo2-2"), bytearray(2 * LZO_BLOCK), bytearray(STEP)
+    # Versions, method and level; flags, mode and time; no name.
+    header = struct.pack(">HHHBBIIIIB", 0x1040, 0x20A0, 0x0940, 3, 9, LZO_ADLER, 0, 0, 0, 0)
+    packed = [LZO_MAGIC, header, struct.pack(">I", zlib.adler32(header))]
+    for block in _blocks(data, LZO_BLOCK):
+        size = c_size_t(len(out))
+        arguments = block, c_size_t(len(block)), buffer(out), byref(size), buffer(scratch)
+        lzo.lzo1x_999_compress_level(*arguments, None, 0, None, 9 if hard else 5)
+        body = bytes(out[: size.value]) if size.value < len(block) else block
+        packed += [struct.pack(">III", len(block), len(body), zlib.adler32(block)), body]
+    return b"".join([*packed, bytes(4)])
+
+
+def _pack_xz(data: bytes, hard: bool) -> bytes:
+    filters: list[dict[str, int]] = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 8 if hard else 2}]
+    return lzma.compress(data, check=lzma.CHECK_CRC32, filters=filters)
+
+
+class Compression(NamedTuple):
+    name: str
+    magic: bytes
+    # Fills the buffer, and returns how many bytes there were, or -1.
+    fill: Callable[[bytes, bytearray], int]
+    # Tries hard, or is quick.
+    compress: Callable[[bytes, bool], bytes]
+
+    def unpack(self, data: bytes, size: int) -> bytearray:
+        out = bytearray(size)
+        try:
+            if self.fill(data, out) == size:
+                return out
+        except (zlib.error, lzma.LZMAError, OSError, struct.error, IndexError):
+            pass
+        raise loader.error("CORRUPT")
+
+    def pack(self, data: bytes, hard: bool) -> bytes:
+        """Every payload ends in its size, which gzip's does by itself."""
+        return self.compress(data, hard) + (b"" if self.name == "gzip" else struct.pack("<I", len(data)))
+
+
+COMPRESSIONS = (
+    Compression(
+        "gzip",
+        b"\x1f\x8b",
+        _streamed(lambda: zlib.decompressobj(31)),
+        lambda data, hard: zlib.compress(data, 9 if hard else 6, 31),
+    ),
+    Compression("bzip2", b"BZh", _streamed(bz2.BZ2Decompressor), lambda data, _: bz2.compress(data)),
+    Compression(
+        "lzma",
+        b"\x5d\x00",
+        _streamed(lambda: lzma.LZMADecompressor(lzma.FORMAT_ALONE, LZMA_MEMORY)),
+        lambda data, hard: lzma.compress(data, lzma.FORMAT_ALONE, preset=8 if hard else 2),
+    ),
+    Compression("xz", b"\xfd7zXZ\0", _streamed(lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, LZMA_MEMORY)), _pack_xz),
+    Compression("lzo", LZO_MAGIC, _unpack_lzo, _pack_lzo),
+    Compression("lz4", LZ4_MAGIC, _unpack_lz4, _pack_lz4),
+    Compression("zstd", b"\x28\xb5\x2f\xfd", _unpack_zstd, _pack_zstd),
+)
+
+
+def identify(data: bytes | bytearray) -> Compression | None:
+    return next((each for each in COMPRESSIONS if data.startswith(each.magic)), None)

@@ -1,0 +1,48 @@
+# SPDX-License-Identifier: MIT
+"""Reads files up to a limit, and writes them whole or not at all."""
+
+import os
+import stat
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from . import XenveilError
+
+STEP = 1 << 20
+
+
+def read_stream(stream: BinaryIO, limit: int, what: str, remedy: str) -> bytearray:
+    data, too_large = bytearray(), XenveilError(f"{what} is over the limit of {limit >> 20} MiB; {remedy}")
+    if os.fstat(stream.fileno()).st_size > limit:
+        raise too_large
+    while piece := stream.read(STEP):
+        data += piece
+        if len(data) > limit:
+            raise too_large
+    return data
+
+
+def read(path: Path, limit: int, what: str, remedy: str) -> bytearray:
+    try:
+        with path.open("rb") as stream:
+            return read_stream(stream, limit, what, remedy)
+    except OSError as error:
+        raise XenveilError(f"cannot read {what} {str(path)!r}: {error.strerror}; check the path") from None
+
+
+def write_secret(path: Path, pieces: Iterable[bytes | bytearray]) -> None:
+    """With mode 0600."""
+    try:
+        target = Path(os.path.realpath(path))
+        if target.exists() and not stat.S_ISREG(target.stat().st_mode):
+            raise XenveilError(f"{str(path)!r} is not a regular file; name one to write")
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".xenveil.") as folder:
+            partial = Path(folder) / "partial"
+            partial.touch(0o600)
+            with partial.open("wb") as out:
+                out.writelines(pieces)
+            partial.replace(target)
+    except OSError as error:
+        raise XenveilError(f"cannot write {str(path)!r}: {error.strerror}; choose another place") from None

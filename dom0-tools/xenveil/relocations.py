@@ -1,0 +1,59 @@
+# SPDX-License-Identifier: MIT
+"""The three lists of relocations that follow the ELF file in a payload."""
+
+from array import array
+from collections.abc import Iterable
+
+from . import XenveilError, elf, loader
+from .elf import KERNEL_MAP, Elf
+
+MAX_ELF_RELOCATIONS = 4_000_000
+MAX_ELF_SYMBOLS = 2_000_000
+# Smaller code than this may well have no relocation.
+SURELY_RELOCATED = 1024
+
+
+def pack(lists: Iterable[Iterable[int]]) -> bytes:
+    return b"".join(array("I", [0, *sorted(entries)]).tobytes() for entries in lists)
+
+
+def from_sections(vmlinux: Elf) -> bytes:
+    """For a vmlinux that still has what --emit-relocs left in it."""
+    sections = vmlinux.sections
+    tables = [
+        (rela, sections[rela.info])
+        for rela in sections
+        if rela.type == elf.SHT_RELA and rela.info < len(sections) and sections[rela.info].flags & elf.SHF_ALLOC
+    ]
+    if not tables:
+        return b""
+    symbols = sum(section.size for section in sections if section.type == elf.SHT_SYMTAB)
+    if sum(rela.size for rela, _ in tables) > 24 * MAX_ELF_RELOCATIONS or symbols > 24 * MAX_ELF_SYMBOLS:
+        raise XenveilError("the vmlinux has over 4 million relocations or 2 million symbols; use its bzImage")
+
+    # Per-CPU variables are numbered from zero, and stay so. All else in the kernel's window moves.
+    moves = [symbol.value >= KERNEL_MAP for symbol in vmlinux.symbols]
+    is_per_cpu = [0 < symbol.section < 0xFF00 and symbol.value < KERNEL_MAP for symbol in vmlinux.symbols]
+    wide, inverse, narrow = lists = list[int](), list[int](), list[int]()
+    for rela, section in tables:
+        if section.type == elf.SHT_NOTE or not rela.size:
+            continue
+        segment = vmlinux.segment_at(section.address)
+        to_entry = KERNEL_MAP + segment.physical - segment.address
+        for offset, kind, symbol, _ in vmlinux.relocations(rela):
+            if symbol >= len(moves):
+                raise loader.error("BAD_RELOCATIONS")
+            if kind in (elf.R_X86_64_PC32, elf.R_X86_64_PLT32) and is_per_cpu[symbol]:
+                inverse.append((offset + to_entry) & 0xFFFFFFFF)
+            elif kind in (elf.R_X86_64_64, elf.R_X86_64_32, elf.R_X86_64_32S) and moves[symbol]:
+                (wide if kind == elf.R_X86_64_64 else narrow).append((offset + to_entry) & 0xFFFFFFFF)
+    return pack(lists)
+
+
+def check_complete(kernel: loader.Kernel) -> None:
+    """A bare file does not say how long its lists are, but the last list must reach the last code."""
+    vmlinux, entries = Elf(kernel.payload), kernel.relocations()[-1]
+    for name in ".init.text", ".exit.text":
+        section = vmlinux.section(name)
+        if entries and section and section.size >= SURELY_RELOCATED and entries[-1] < section.address & 0xFFFFFFFF:
+            raise loader.error("BAD_RELOCATIONS")

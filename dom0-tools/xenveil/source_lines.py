@@ -1,0 +1,65 @@
+# SPDX-License-Identifier: MIT
+"""Files and lines, from a vmlinux with debug information, through binutils' addr2line."""
+
+import mmap
+import os
+import re
+import subprocess
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from . import XenveilError
+from .elf import Elf
+
+SYSTEM_DEBUG = Path("/usr/lib/debug")
+
+
+def _describes(path: Path, build_id: str) -> bool:
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            vmlinux = Elf(data)
+            return vmlinux.build_id() == build_id and vmlinux.section(".debug_line") is not None
+    except (OSError, ValueError, XenveilError):
+        return False
+
+
+def _usual_places(kernel: Path, build_id: str) -> Iterator[Path]:
+    name = kernel.name.replace("vmlinuz", "vmlinux")
+    yield from (kernel, kernel.with_name(name), kernel.with_name("vmlinux"), SYSTEM_DEBUG / "boot" / name)
+    yield SYSTEM_DEBUG / ".build-id" / build_id[:2] / f"{build_id[2:]}.debug"
+
+
+def find(named: Path | None, kernel: Path, build_id: str) -> Path | None:
+    if named:
+        if not _describes(named, build_id):
+            raise XenveilError(
+                f"{str(named)!r} has no debug information for build {build_id}; name that build's vmlinux"
+            )
+        return named
+    # binutils is not made for hostile files, so one that a guest's owner put there has to be named.
+    return next(
+        (
+            path
+            for path in _usual_places(kernel, build_id)
+            if path.is_file() and path.stat().st_uid in (0, os.geteuid()) and _describes(path, build_id)
+        ),
+        None,
+    )
+
+
+def look_up(vmlinux: Path, addresses: Iterable[int], start_kernel: int | None) -> dict[int, tuple[str, int]]:
+    """The file of start_kernel() shows where the tree was when it was built."""
+    wanted = [start_kernel or 0, *addresses]
+    try:
+        done = subprocess.run(
+            ["addr2line", f"--exe={vmlinux}"],
+            input="".join(f"{address:#x}\n" for address in wanted).encode(),
+            capture_output=True,
+            check=True,
+        )
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        raise XenveilError(f"addr2line is missing, or cannot read {str(vmlinux)!r}; install binutils") from None
+    answers = (re.match(r"(.+):([1-9]\d{0,8})\b", line) for line in done.stdout.decode(errors="replace").split("\n"))
+    found = {a: (os.path.normpath(m[1]), int(m[2])) for a, m in zip(wanted, answers, strict=False) if m}
+    tree = found.get(wanted[0], ("", 0))[0].rpartition("init/main.c")[0]
+    return {address: (file.removeprefix(tree), line) for address, (file, line) in found.items()}
