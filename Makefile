@@ -9,7 +9,7 @@ PYTHON := /usr/bin/python3
 # Each test module keeps one emulator busy.
 PYTEST := $(PYTHON) -m pytest -n $(or $(JOBS),auto) --maxprocesses 8 --dist loadfile
 
-.PHONY: all xen linux lab tools probes test-inputs packages demo test test-long bench lint update clean
+.PHONY: all xen linux lab tools probes test-inputs packages demo test test-long bench fuzz lint update clean
 
 all: xen linux lab tools
 
@@ -40,7 +40,12 @@ test-long: test-inputs
 	$(PYTEST) --long $(TESTS)
 
 bench: probes
-	@PYTHONPATH=tests/lab $(PYTHON) tests/bench.py
+	@PYTHONPATH=tests:tests/lab:build/bin/xenveil $(PYTHON) -m bench $(BENCH)
+
+FUZZ_SECONDS := 1800
+fuzz:
+	@scripts/install-packages build test
+	@scripts/fuzz $(FUZZ_SECONDS)
 
 lint:
 	@scripts/install-packages build lint

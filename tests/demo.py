@@ -19,6 +19,7 @@ def look_inside(guest: Guest) -> dict[str, str]:
         "kernel's address": f"{symbols['_stext']:x}",
         "physical address": f"{physical:x}",
         f"{FUNCTION}()": f"{symbols[FUNCTION]:x}",
+        "its offset": f"{symbols[FUNCTION] - symbols['_stext']:x}",
         "its first bytes": code[:8].hex(" "),
         "its next bytes": code[8:].hex(" "),
     }
@@ -31,11 +32,11 @@ def main() -> None:
             progress("booting a stock guest and a protected one (about 20 s each)")
             with (
                 Guest(host, "stock") as stock,
-                Guest(host, "protected", args="xenveil.require=kaslr,khide", kaslr="base", khide=1) as protected,
+                Guest(host, "protected", args="xenveil.require=fgkaslr,khide", kaslr="function", khide=1) as protected,
             ):
                 left, right = look_inside(stock), look_inside(protected)
                 print("\nRead by root in each running guest, from /proc/kallsyms, /proc/iomem and /proc/kcore:\n")
-                print(f"{'':20}{'stock':28}" + 'kaslr = "base", khide = 1')
+                print(f"{'':20}{'stock':28}" + 'kaslr = "function", khide = 1')
                 for row in left:
                     print(f"{row:20}{left[row]:28}{right[row]}")
                 print("\n90 is NOP. In dom0:\n\n# xenveil status")

@@ -1,8 +1,11 @@
 # SPDX-License-Identifier: MIT
-"""Takes bzImages apart and puts them together again."""
+"""Takes bzImages apart and puts them together again, with other tools than xenveil's own."""
 
+import io
 import struct
 import subprocess
+
+from elftools.elf.elffile import ELFFile
 
 from xenveil_lab import BUILD
 
@@ -49,3 +52,20 @@ def repack(image, payload, compression="lz4", claimed_size=None):
     header = bytearray(image[: _payload_range(image)[0]])
     struct.pack_into("<I", header, 0x24C, len(packed))
     return bytes(header) + packed
+
+
+def with_plan_word(payload, index, value):
+    changed = bytearray(payload)
+    plan = ELFFile(io.BytesIO(payload)).get_section_by_name(".xenveil.plan")
+    struct.pack_into("<I", changed, plan["sh_offset"] + 4 * index, value)
+    return bytes(changed)
+
+
+def xenveil(*arguments, **options):
+    return subprocess.run([BUILD / "bin/xenveil", *arguments], capture_output=True, text=True, **options)
+
+
+def randomize(kernel, output, *options):
+    done = xenveil("randomize", kernel, "-o", output, *options)
+    assert done.returncode == 0, done.stderr
+    return output

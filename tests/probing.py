@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from elftools.elf.elffile import ELFFile
 
-from xenveil_lab import BUILD, Guest
+from xenveil_lab import BUILD, Guest, PlainGuest
 
 PROBES = BUILD / "probes"
 PAGE = 4096
@@ -18,8 +18,10 @@ STOCK_TEXT = 0xFFFFFFFF81000000
 PLAIN_FUNCTION = "__siphash_unaligned"
 
 
-class Probed(Guest):
-    """A guest of our kernel that has the probe module loaded."""
+class Probes:
+    """For a guest of our kernel: loads the probe module."""
+
+    domid = 0
 
     def wait_until_ready(self):
         super().wait_until_ready()
@@ -30,11 +32,17 @@ class Probed(Guest):
         answer = self.run(f"exec 3<>/sys/kernel/debug/probe/run; echo {name} {argument:x} >&3; cat <&3")
         return errno.errorcode[int(answer.split()[1])] if answer.startswith("error") else bytes.fromhex(answer)
 
+
+class Probed(Probes, Guest):
     def gfn(self, address):
         return int.from_bytes(self.probe("gfn", address), "little")
 
     def khide(self):
         return self.layers()["khide"]
+
+
+class PlainProbed(Probes, PlainGuest):
+    pass
 
 
 @dataclass(frozen=True)
@@ -95,7 +103,7 @@ def assert_healthy(guest):
 def linked_bytes(name, size=64):
     """The start of a function in our vmlinux."""
     address = next(int(line.split()[0], 16) for line in (BUILD / "guest/System.map").open() if line.split()[2] == name)
-    text = ELFFile(io.BytesIO((BUILD / "guest/vmlinux").read_bytes())).get_section_by_name(".text")
+    text = ELFFile(io.BytesIO((BUILD / "guest/vmlinux").read_bytes())).get_section_by_name(".text.shuffled")
     return text.data()[address - text["sh_addr"] :][:size]
 
 

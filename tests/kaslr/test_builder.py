@@ -7,7 +7,7 @@ import pytest
 
 import images
 from probing import STOCK_TEXT, address_of, assert_healthy, assert_refused, run_workload
-from xenveil_lab import BUILD, Guest
+from xenveil_lab import BUILD, Guest, Kernel
 
 
 @pytest.fixture(scope="module")
@@ -26,11 +26,16 @@ def host(boot_host, tmp_path_factory):
         "wild-relocation": images.repack(kernel, payload + b"\x00\x00\x00\xbf"),
         "scrambled": kernel[:100_000] + kernel[100_000:-200_000][::-1] + kernel[-200_000:],
         "text": b"not a kernel\n" * 100,
+        "lying-bomb": images.repack(kernel, payload[:64] + bytes(400 << 20), "zstd", claimed_size=1 << 20),
+        "newer-plan": images.repack(kernel, images.with_plan_word(payload, 0, 2)),
+        "bad-plan": images.repack(kernel, images.with_plan_word(payload, 3, 5)),
+        "debian": (Kernel("debian-6.1").folder / "vmlinuz").read_bytes(),
         **{name: images.repack(kernel, payload, name) for name in images.COMPRESSORS},
     }
     folder = tmp_path_factory.mktemp("images")
     for name, data in variants.items():
         (folder / name).write_bytes(data)
+    images.randomize(BUILD / "guest/vmlinuz", folder / "randomized")
     files = {"/lab/images": folder, "/lab/debian-xl": BUILD / "lab/stock-xen/usr/lib/xen-4.17/bin/xl"}
     with boot_host("amd", files=files) as running:
         yield running
@@ -61,6 +66,11 @@ def host(boot_host, tmp_path_factory):
         ({"kernel": "images/wild-relocation"}, "relocations are truncated or corrupt", "install the image again"),
         ({"kernel": "images/bomb"}, "512 MiB", "smaller"),
         ({"kernel": "images/text"}, "not a Linux kernel", "bzImage"),
+        ({"kernel": "images/lying-bomb"}, "corrupt", "copy or install it again"),
+        ({"kernel": "images/randomized"}, "already randomized", "the one that it was made from"),
+        ({"kernel": "images/debian", "kaslr": "function"}, "no shuffle plan", 'use "base"'),
+        ({"kernel": "images/newer-plan", "kaslr": "function"}, "newer format", "upgrade xenveil"),
+        ({"kernel": "images/bad-plan", "kaslr": "function"}, "plan is corrupt", "install the image again"),
     ],
     ids=lambda value: json.dumps(value) if isinstance(value, dict) else "",
 )
@@ -94,6 +104,7 @@ def test_off_and_zero_ask_for_nothing(host):
         assert address_of(guest, "_stext") == STOCK_TEXT
         assert guest.layers() == {
             "kaslr": {"requested": False, "active": False, "source": "builder"},
+            "fgkaslr": {"requested": False, "active": False, "source": "builder"},
             "khide": {"requested": False, "active": False, "source": "xen", "state": "off"},
         }
 
@@ -159,3 +170,11 @@ def test_restore_cannot_add_kaslr(host):
         guest.xl("save", "plain.saved")
     result = host.attempt("echo 'kaslr = \"base\"' >>plain.cfg; xl restore plain.cfg plain.saved")
     assert_refused(guest, "saved without kaslr", "restore it without that key", result=result)
+
+
+def test_restore_cannot_add_shuffling(host):
+    guest = Guest(host, "slid", kaslr="base")
+    with guest:
+        guest.xl("save", "slid.saved")
+    result = host.attempt("sed -i s/base/function/ slid.cfg; xl restore slid.cfg slid.saved")
+    assert_refused(guest, 'saved without kaslr = "function"', result=result)

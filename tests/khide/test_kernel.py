@@ -17,7 +17,7 @@ def guest(boot_host):
     """With executable superpages, which the other hosts, like the CPU that Bochs models, do without."""
     with (
         boot_host("intel", cpus=2, xen_args=["ept=exec-sp"]) as host,
-        Probed(host, "smp", args="xenveil.require=khide,kaslr", khide=1, kaslr="base", vcpus=2) as running,
+        Probed(host, "smp", args="xenveil.require=khide,fgkaslr", khide=1, kaslr="function", vcpus=2) as running,
     ):
         yield running
 

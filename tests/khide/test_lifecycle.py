@@ -8,7 +8,7 @@ import pytest
 from probing import NOP, Probed, assert_healthy, assert_refused, free_pages, read_function, run_workload
 from xenveil_lab import Guest
 
-SETTINGS = {"khide": 1, "kaslr": "base", "memory": 112, "maxmem": 144, "vcpus": 1, "maxvcpus": 2}
+SETTINGS = {"khide": 1, "kaslr": "function", "memory": 112, "maxmem": 144, "vcpus": 1, "maxvcpus": 2}
 BALLOON = "/sys/devices/system/xen_memory/xen_memory0/info/current_kb"
 KEPT = ("state", "hidden_pages", "declared_data_bytes", "patch_sites", "guest_reported")
 
@@ -17,7 +17,7 @@ def assert_protected(guest):
     run_workload(guest, 2)
     assert read_function(guest) == read_function(guest, "probe_fuzz") == NOP * 64
     assert [guest.probe("jump_label", on) for on in (1, 0)] == [b"\1\1\1", b"\0\0\0"]
-    assert [layer["active"] for layer in guest.layers().values()] == [True, True]
+    assert [layer["active"] for layer in guest.layers().values()] == [True, True, True]
     assert_healthy(guest)
 
 
@@ -96,7 +96,7 @@ class TestLife:
         host.run("xl restore life.saved")
         guest.find()
         after = guest.layers()
-        assert after["kaslr"] == before["kaslr"]
+        assert (after["kaslr"], after["fgkaslr"]) == (before["kaslr"], before["fgkaslr"])
         assert [after["khide"][key] for key in KEPT] == [before["khide"][key] for key in KEPT]
         # Already on, so nothing is patched now: the code came back as it was last patched.
         assert guest.probe("jump_label", 1) == b"\1\1\1"

@@ -25,37 +25,39 @@ def module(name):
     return path
 
 
-def changed_offsets(elf, text):
+def changed_offsets(elf, index, text):
     """Where loading and alternatives make the code in memory differ from the file's."""
     changed = set()
-    if relocations := elf.get_section_by_name(".rela.text"):
-        for relocation in relocations.iter_relocations():
+    if elf["e_type"] == "ET_REL":
+        relocations, alternatives = (
+            elf.get_section_by_name(f".rela{name}") for name in (text.name, ".altinstructions")
+        )
+        for relocation in relocations.iter_relocations() if relocations else ():
             changed.update(range(relocation["r_offset"], relocation["r_offset"] + 8))
-        alternatives = elf.get_section_by_name(".rela.altinstructions")
         for relocation in alternatives.iter_relocations() if alternatives else ():
-            changed.update(range(relocation["r_addend"], relocation["r_addend"] + SAMPLE))
+            if elf.get_section_by_name(".symtab").get_symbol(relocation["r_info_sym"])["st_shndx"] == index:
+                changed.update(range(relocation["r_addend"], relocation["r_addend"] + SAMPLE))
     else:
         table = elf.get_section_by_name(".altinstructions")
-        for index, (offset, size) in enumerate(struct.iter_unpack("<i8xBx", table.data())):
-            start = table["sh_addr"] + 14 * index + offset - text["sh_addr"]
+        for row, (offset, size) in enumerate(struct.iter_unpack("<i8xBx", table.data())):
+            start = table["sh_addr"] + 14 * row + offset - text["sh_addr"]
             changed.update(range(start, start + size))
     return changed
 
 
 def samples_of(path, count):
-    elf = ELFFile(io.BytesIO(path.read_bytes()))
-    text = elf.get_section_by_name(".text")
-    code, changed = text.data(), changed_offsets(elf, text)
-    starts = random.Random(1).sample(range(0, len(code) - SAMPLE, SAMPLE), len(code) // SAMPLE - 1)
-    found = [
-        sample
-        for start in starts
-        if len(set(sample := code[start : start + SAMPLE])) >= 16
-        and PATCHED_BYTES.isdisjoint(sample)
-        and changed.isdisjoint(range(start, start + SAMPLE))
-    ][:count]
-    assert len(found) == count
-    return found
+    elf, found = ELFFile(io.BytesIO(path.read_bytes())), []
+    for index, text in enumerate(elf.iter_sections()):
+        if text.name.startswith(".text.") and text["sh_size"] > 8 * SAMPLE:
+            code, changed = text.data(), changed_offsets(elf, index, text)
+            found += [
+                sample
+                for start in range(0, len(code) - SAMPLE, SAMPLE)
+                if len(set(sample := code[start : start + SAMPLE])) >= 16
+                and PATCHED_BYTES.isdisjoint(sample)
+                and changed.isdisjoint(range(start, start + SAMPLE))
+            ]
+    return random.Random(1).sample(found, count)
 
 
 @pytest.fixture(scope="module")
@@ -128,9 +130,10 @@ class TestHidden:
         guest.run(f"{cycle}; {cycle}")
         before = usage()
         guest.run("insmod /mnt/dummy.ko")
-        text = ELFFile(io.BytesIO(module("dummy").read_bytes())).get_section_by_name(".text")
+        sections = ELFFile(io.BytesIO(module("dummy").read_bytes())).iter_sections()
+        text = sum(section["sh_size"] for section in sections if section.name.startswith(".text"))
         # Its init code is gone already.
-        assert usage()[0] - before[0] == -(-text["sh_size"] // PAGE)
+        assert usage()[0] - before[0] == -(-text // PAGE)
         guest.run(f"rmmod dummy; for i in $(seq {200 if long else 5}); do {cycle}; done", 3600)
         assert usage() == before
 

@@ -42,13 +42,13 @@ def test_debian_boots_with_systemd(boot_host, tmp_path):
         guest = Guest(
             host,
             "debian",
-            args="root=/dev/xvda rw xenveil.require=kaslr,khide",
+            args="root=/dev/xvda rw xenveil.require=kaslr,fgkaslr,khide",
             kernel="/lab/vmlinuz",
             ramdisk="",
             memory=256,
             disk=["/dev/lab-disk,raw,xvda,rw"],
             vif=["bridge=xenbr0"],
-            kaslr="base",
+            kaslr="function",
             khide=1,
         )
         with guest:

@@ -22,7 +22,13 @@ class TestOnStockXen:
             assert "not xenveil's Xen" in host.run("xenveil status")
 
     @pytest.mark.parametrize(
-        ("layer", "remedy"), [("kaslr", 'kaslr = "base"'), ("khide", "khide = 1"), ("khdie", "no such layer")]
+        ("layer", "remedy"),
+        [
+            ("kaslr", 'kaslr = "base"'),
+            ("fgkaslr", 'kaslr = "function"'),
+            ("khide", "khide = 1"),
+            ("khdie", "no such layer"),
+        ],
     )
     def test_guest_powers_off_before_init(self, host, layer, remedy):
         guest = Guest(

@@ -5,5 +5,6 @@ from .common import BUILD, LabError
 from .guest import Guest, Kernel, make_initrd
 from .host import Host, Result
 from .machine import Machine
+from .plain import PlainGuest
 
-__all__ = ["BUILD", "Guest", "Host", "Kernel", "LabError", "Machine", "Result", "make_initrd"]
+__all__ = ["BUILD", "Guest", "Host", "Kernel", "LabError", "Machine", "PlainGuest", "Result", "make_initrd"]

@@ -23,7 +23,9 @@ LIBRARIES = "usr/lib/x86_64-linux-gnu"
 PYTHON = "usr/lib/python3.11"
 XEN_PROGRAMS = ("xl", "xenstored", "xenconsoled", "xenconsole", "xen-init-dom0", "libxl-save-helper")
 # Xen's hotplug scripts need more than busybox has.
-HOST_PROGRAMS = ("bash", "flock", "losetup", "stat", "python3.11")
+HOST_PROGRAMS = ("bash", "flock", "losetup", "stat", "python3.11", "addr2line")
+# pthread_cancel() and xenveil open these by themselves.
+HOST_LIBRARIES = ("libgcc_s.so.1", "liblz4.so.1", "liblzo2.so.2", "libzstd.so.1")
 
 
 def _copy(source: Path, target: Path) -> None:
@@ -70,8 +72,7 @@ def _add_programs(root: Path, xen: Path) -> None:
     shutil.copytree(Path("/") / PYTHON, root / PYTHON, ignore=unused, ignore_dangling_symlinks=True)
 
     linked = tool("ldd", *programs, *(root / PYTHON).glob("lib-dynload/*.so"), LD_LIBRARY_PATH=str(xen / LIBRARIES))
-    # pthread_cancel() loads libgcc_s by itself.
-    needed = {*re.findall(r"=> (/.*) \(0x", linked.decode()), f"/{LIBRARIES}/libgcc_s.so.1"}
+    needed = {*re.findall(r"=> (/.*) \(0x", linked.decode()), *(f"/{LIBRARIES}/{name}" for name in HOST_LIBRARIES)}
     for library in map(Path, needed):
         _copy(library, root / LIBRARIES / library.name)
     _copy(Path("/lib64/ld-linux-x86-64.so.2"), root / "lib64/ld-linux-x86-64.so.2")

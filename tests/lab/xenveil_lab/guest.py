@@ -1,10 +1,8 @@
 # SPDX-License-Identifier: MIT
 """Guests of a lab host that take commands on their console."""
 
-import base64
 import json
 import lzma
-import secrets
 import shlex
 import shutil
 import tempfile
@@ -13,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from .agent import Agent
 from .common import BUILD, BUSYBOX, HERE, LabError, built, printable, tool
 from .dom0_disk import add_busybox
-from .host import COMMAND_TIMEOUT, Host, Result
+from .host import Host, Result
 
 Setting = str | int | list[str]
 
@@ -55,7 +54,7 @@ class Kernel:
         return {f"/lab/{self.name}": self.folder / "vmlinuz", f"/lab/{self.name}.cpio": initrd}
 
 
-class Guest:
+class Guest(Agent):
     """As a context manager it boots the guest and destroys it. The keywords are keys of its xl config."""
 
     def __init__(self, host: Host, name: str, image: str = "xenveil", args: str = "", **settings: Setting):
@@ -124,9 +123,6 @@ class Guest:
         self.host.check_alive()
         raise LabError(f"{problem}\nThe console of {self.name} ends:\n{self.console()}")
 
-    def wait_until_ready(self) -> None:
-        self._ask("guest-ready", "", COMMAND_TIMEOUT, f"booting {self.name}")
-
     def wait_until_gone(self) -> None:
         self.host.run(f"while xenstore-exists /local/domain/{self.domid}; do usleep 100000; done")
 
@@ -139,23 +135,6 @@ class Guest:
         )
         self.find()
         self.wait_until_ready()
-
-    def attempt(self, script: str, timeout: float = COMMAND_TIMEOUT) -> Result:
-        token = f"@{secrets.token_hex(4)}"
-        answer = self._ask(token, f"{token} {base64.b64encode(script.encode()).decode()}", timeout)
-        _, status, *output = answer.split()
-        return Result(int(status), base64.b64decode("".join(output)).decode(errors="replace"))
-
-    def run(self, script: str, timeout: float = COMMAND_TIMEOUT) -> str:
-        """The output of a script, all of whose commands must succeed."""
-        result = self.attempt(f"set -e\n{script}", timeout)
-        if result.status:
-            raise LabError(f"in {self.name}, {script!r} exited with {result.status}:\n{printable(result.output)}")
-        return result.output.rstrip("\n")
-
-    def symbols(self, *names: str) -> dict[str, int]:
-        lines = self.run("grep -w -F " + " ".join(f"-e {name}" for name in names) + " /proc/kallsyms").splitlines()
-        return {fields[2]: int(fields[0], 16) for fields in map(str.split, lines) if fields[2] in names}
 
     def layers(self) -> dict[str, Any]:
         """What 'xenveil status' says of it."""

@@ -42,7 +42,7 @@ class Result:
     output: str
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -93,7 +93,7 @@ class Host:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                preexec_fn=_die_with_parent,
+                preexec_fn=die_with_parent,
             )
         cleanup.callback(self._emulator.wait)
         cleanup.callback(self._emulator.kill)

@@ -2,8 +2,10 @@
 /* Things that the kernel does by reading or writing its own code. */
 
 #include <linux/jump_label.h>
+#include <linux/pagemap.h>
 #include <linux/refcount.h>
 #include <linux/static_call.h>
+#include <linux/uaccess.h>
 #include <linux/unaligned.h>
 #include <linux/vmalloc.h>
 
@@ -37,6 +39,25 @@ int probe_zeropad(unsigned long unused, u8 *result)
 	put_unaligned(load_unaligned_zeropad(page + PAGE_SIZE - 3), (u64 *)result);
 	vfree(page);
 	return sizeof(u64);
+}
+
+/* Faults in different functions of the core kernel, each of which must recover. */
+int probe_fixups(unsigned long unused, u8 *result)
+{
+	void __user *nowhere = (void __user *)PAGE_SIZE;
+	char *page = vmalloc(PAGE_SIZE), text[8];
+
+	if (!page)
+		return -ENOMEM;
+
+	result[0] = copy_from_kernel_nofault(text, page + PAGE_SIZE, 8) == -EFAULT;
+	result[1] = strncpy_from_user(text, nowhere, 8) == -EFAULT;
+	result[2] = !strnlen_user(nowhere, 8);
+	result[3] = check_zeroed_user(nowhere, 8) == -EFAULT;
+	result[4] = fault_in_readable(nowhere, 8) == 8;
+	result[5] = fault_in_writeable(nowhere, 8) == 8;
+	vfree(page);
+	return 6;
 }
 
 static DEFINE_STATIC_KEY_FALSE(key);

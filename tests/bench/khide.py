@@ -1,16 +1,13 @@
 # SPDX-License-Identifier: MIT
-"""make bench: what KHide costs, beside khide = 0 in the same run. docs/performance.md has the method."""
+"""What KHide costs, beside khide = 0."""
 
-import sys
-import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from xenveil_lab import BUILD, Guest, Host, Kernel, LabError, Machine
+from xenveil_lab import Guest, Host
 from xenveil_lab.common import progress
 
-BOOTS = 3
-MEMORY_MB = 256
+from .boot import BOOTS, MEMORY_MB, bench_host, count_boot
+
 PAGE = 4096
 IDLE_SECONDS = 10
 LOOPS = {"syscall": 2000, "file": 100, "socket": 100, "fork": 10}
@@ -34,23 +31,13 @@ def free_memory(host: Host) -> int:
     return PAGE * int(host.run("sleep 2; dom0-probe free-pages 0"))
 
 
-def boot(guest: Guest) -> int:
-    """Instructions from xl create to init's first answer, in dom0 and in the guest."""
-    guest.host.put("bench.cfg", guest.config().encode())
-    before, after = guest.host.run("dom0-probe cpu-time 0; xl create -q -p bench.cfg; dom0-probe cpu-time 0").split()
-    guest.find()
-    guest.xl("unpause")
-    in_guest = guest.host.run(f"guest-ask {guest.domid} guest-ready >/dev/null; dom0-probe cpu-time {guest.domid}")
-    return int(after) - int(before) + int(in_guest)
-
-
 def measure(host: Host, khide: int) -> Figures:
     progress(f"measuring khide = {khide} (about 2 min)")
     figures, guest, boots = Figures(), Guest(host, "bench", memory=MEMORY_MB, khide=khide), []
     for _ in range(BOOTS):
         guest.destroy()
         free = free_memory(host)
-        boots.append(boot(guest))
+        boots.append(sum(count_boot(guest)))
     figures.instructions["boot"] = min(boots)
     figures.host_memory = free - free_memory(host)
     figures.status = guest.layers()["khide"]
@@ -87,14 +74,5 @@ def report(off: Figures, on: Figures) -> None:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        files = Kernel().files(Path(scratch), [BUILD / "probes/guest-probe"])
-        with Host(Machine("intel"), {**files, "/usr/bin/dom0-probe": BUILD / "probes/dom0-probe"}) as host:
-            report(measure(host, 0), measure(host, 1))
-
-
-if __name__ == "__main__":
-    try:
-        main()
-    except LabError as error:
-        sys.exit(f"bench: {error}")
+    with bench_host() as host:
+        report(measure(host, 0), measure(host, 1))

@@ -1,0 +1,18 @@
+# SPDX-License-Identifier: MIT
+"""bench [PART...]"""
+
+import sys
+
+from xenveil_lab import LabError
+
+from . import boot, khide, loader
+
+PARTS = {"loader": loader.main, "boot": boot.main, "khide": khide.main}
+
+if not set(sys.argv[1:]) <= set(PARTS):
+    sys.exit(f"bench: the parts are {', '.join(PARTS)}")
+try:
+    for name in sys.argv[1:] or PARTS:
+        PARTS[name]()
+except LabError as error:
+    sys.exit(f"bench: {error}")

@@ -1,0 +1,206 @@
+# SPDX-License-Identifier: MIT
+"""xenveil symbolize, held against what the guests themselves say. The tests build on each other, in order."""
+
+import json
+import random
+import re
+
+import pytest
+
+import images
+from probing import Probed
+from xenveil import logs
+from xenveil_lab import BUILD, Guest
+
+NAME = "web 1.example"
+FUNCTIONS = ("vfs_read", "commit_creds", "tcp_sendmsg", "schedule")
+DEBIAN = ("debian-6.1", "debian-6.12")
+
+
+@pytest.fixture(scope="module")
+def host(boot_host):
+    with boot_host("amd", kernels=("xenveil", *DEBIAN)) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def guest(host):
+    with Probed(host, NAME, kaslr="function", on_crash="restart") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def boots():
+    """Each boot's addresses of FUNCTIONS, five bytes in, as a log."""
+    return []
+
+
+def log_of(guest):
+    symbols = guest.symbols(*FUNCTIONS)
+    return "".join(f"{symbols[name] + 5:x}\n" for name in FUNCTIONS)
+
+
+def symbolize(host, log, arguments=f"'{NAME}'"):
+    host.put("log", log.encode())
+    return json.loads(host.run(f"xenveil symbolize --json {arguments} log 2>/dev/null"))["places"]
+
+
+def assert_resolved(places, boot=0):
+    assert [(place["function"], place["offset"], place["boot"]) for place in places] == [
+        (f, 5, boot) for f in FUNCTIONS
+    ]
+
+
+def test_running_guest(host, guest, boots):
+    boots.append(log_of(guest))
+    assert_resolved(symbolize(host, boots[-1], guest.domid))
+    fgkaslr = guest.layers()["fgkaslr"]
+    assert (fgkaslr["requested"], fgkaslr["active"], fgkaslr["order_bits"]) == (True, True, 256)
+
+
+def test_seed_is_only_in_root_only_records(host, guest):
+    seed = json.loads(host.run("cat /var/lib/xen/*.xenveil-layout"))["seed"]
+    public = host.run(
+        "xl list -l; xenstore-ls; xl dmesg; xenveil status; xenveil status --json; cat /var/log/xen/*.log"
+    )
+    assert seed[:16] not in public + guest.console()
+    assert host.run("stat -c %a:%u /var/lib/xenveil/layouts /var/lib/xenveil/layouts/*") == "700:0\n600:0\n"
+
+
+def test_after_migration(host, guest, boots):
+    host.run(f"xl migrate -s '' {guest.domid} 'xl migrate-receive' 2>&1")
+    guest.find()
+    assert_resolved(symbolize(host, boots[-1]))
+
+
+def test_after_a_crash_and_a_reboot(host, guest, boots):
+    guest.run("(sleep 0.5; echo c >/proc/sysrq-trigger) &")
+    guest.wait_for_next_boot()
+    boots.append(log_of(guest))
+    assert boots[1] != boots[0]
+    assert_resolved(symbolize(host, boots[0], f"--boot -1 '{NAME}'"), -1)
+    assert_resolved(symbolize(host, boots[1]))
+
+    # The panic's own words say which boot it was.
+    (offset,) = re.findall("Kernel Offset: .*", guest.console())
+    assert_resolved(symbolize(host, f"{boots[0]}{offset}\n"), -1)
+
+
+@pytest.mark.parametrize("kernel", DEBIAN)
+def test_distribution_kernel_after_it_is_gone(host, kernel):
+    with Guest(host, kernel, kernel, kaslr="base", memory=256) as guest:
+        log = log_of(guest)
+    assert_resolved(symbolize(host, log, kernel))
+
+
+def test_history_is_bounded(host):
+    brief = Guest(host, "brief", kaslr="base")
+    assert brief.create("-p").status == 0
+    brief.destroy()
+    history = "/var/lib/xenveil/layouts/brief.jsonl"
+    host.run(f'line=$(cat {history}); for i in $(seq 120); do echo "$line"; done >{history}; printf torn >>{history}')
+    assert brief.create("-p").status == 0
+    brief.destroy()
+    domids = [json.loads(line)["domid"] for line in host.run(f"cat {history}").splitlines()]
+    assert domids == [brief.domid - 1] * 99 + [brief.domid]
+
+
+class TestOnAnotherMachine:
+    """With a copy of the history, and the build's debug information."""
+
+    @pytest.fixture(scope="class")
+    def warning(self, guest):
+        guest.run("dmesg -c")
+        guest.probe("core_warn")
+        return guest.run("dmesg -c") + "\n"
+
+    @pytest.fixture(scope="class")
+    def run(self, host, warning, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("layouts")
+        host.get("/var/lib/xenveil/layouts/web%201%2Eexample.jsonl", folder / "web%201%2Eexample.jsonl")
+
+        def run(log, *options, name=NAME):
+            (folder / "log").write_bytes(log if isinstance(log, bytes) else log.encode())
+            kernel = "--kernel", BUILD / "guest/vmlinuz"
+            return images.xenveil("symbolize", "--layouts", folder, *kernel, *options, name, folder / "log")
+
+        return run
+
+    def test_files_and_lines(self, run, warning, boots):
+        text = run(warning + boots[-1]).stdout
+        assert re.search(r"^RIP: 0010:refcount_warn_saturate\+0x\w+/0x\w+ \(lib/refcount.c:\d+\)$", text, re.M)
+        assert re.search(r"^ ksys_write\+0x\w+/0x\w+ \(fs/read_write.c:\d+\)$", text, re.M)
+        assert re.search(r"^ run_write\+0x\w+/0x\w+ \[probe\]$", text, re.M)
+        assert re.search(r"^ffffffff\w{8} \(vfs_read\+0x5/0x\w+ at fs/read_write.c:\d+\)$", text, re.M)
+        assert re.sub(r" \([^()]*:\d+\)", "", text) == warning + boots[-1]
+
+    def test_every_function_comes_back(self, run, guest):
+        lines = guest.run("grep ' [tT] ' /proc/kallsyms | grep -v ] | awk 'NR % 40 == 0'").splitlines()
+        places = json.loads(run("\n".join(line[:16] for line in lines), "--json", "--boot", "0").stdout)["places"]
+        system_map = {}
+        for address, _, name in map(str.split, (BUILD / "guest/System.map").read_text().splitlines()):
+            system_map.setdefault(name, set()).add(address)
+        assert len(places) == len(lines) > 1000
+        for place, line in zip(places, lines, strict=True):
+            assert (place["offset"], bool(system_map[place["function"]] & system_map[line[19:]])) == (0, True)
+
+    @pytest.mark.parametrize(
+        "paste",
+        [
+            lambda log: log.replace("\n", "\r\n"),
+            lambda log: re.sub("(?m)^(?=.)", "[   12.345678][  T71] ", log),
+            lambda log: re.sub("(?m)^(?=.)", "Dec 25 12:00:01 web kernel: ", log).encode("utf-8-sig"),
+            lambda log: re.sub("(?m)^(?=.)", "\x1b[0;1;31m", log).replace("\n", "\r\r\n").encode("utf-16"),
+            lambda log: re.sub("(?m)^(ffffffff.*)", lambda match: f"> [<0x{match[1].upper()}>]", log).encode()
+            + b"\xff",
+        ],
+        ids=["crlf", "timestamps", "journal", "colour", "quoted"],
+    )
+    def test_logs_as_people_paste_them(self, run, warning, boots, paste):
+        def places(log):
+            found = json.loads(run(log, "--json").stdout)["places"]
+            return [[place[key] for key in ("log_line", "function", "offset", "file", "line")] for place in found]
+
+        assert places(paste(warning + boots[-1])) == places(warning + boots[-1])
+
+    def test_text_stays_text(self, run, boots):
+        assert run(f"\x1b]0;title\x07 {boots[-1]}").stdout.startswith("\\x1b]0;title\\x07 ffffffff")
+
+    def test_refusals(self, run, boots):
+        for done, words in (
+            (run(boots[-1], name="../nobody"), "no layout record"),
+            (run(boots[-1], "--boot", "-7"), "use --boot 0 down to -1"),
+            (run(boots[-1], "--kernel", BUILD / "lab/debian-6.1/vmlinuz"), "not the kernel that the guest booted"),
+            (run(boots[-1], "--vmlinux", BUILD / "xen/boot/xen-syms"), "no debug information for build"),
+            (run("hello\n"), "nothing in the log"),
+            (run(f"{boots[-1]}Kernel Offset: 0x100000 from"), "of another guest or boot"),
+            (run(bytes(17 << 20)), "limit of 16 MiB"),
+        ):
+            assert (done.returncode, words in done.stderr) == (1, True), done.stderr
+
+
+def test_any_log_can_be_read(long):
+    words = [
+        "ffffffff81",
+        "0x",
+        "23abcd",
+        "+0x1/0x",
+        "f",
+        " ",
+        "\n",
+        "\r",
+        "[",
+        "] ",
+        "1.000000",
+        "\x1b[",
+        "é",
+        "\ud800",
+    ]
+    words += ["Kernel Offset: 0x", " from", "d3v0 KHide:", "Linux version "]
+    generator, mentions = random.Random(1), 0
+    for _ in range(50_000 if long else 3000):
+        lines = logs.decode("".join(generator.choices(words, k=100)).encode(errors="surrogatepass"))
+        for mention in (each for part in logs.split(lines) for each in part.mentions):
+            assert mention.text in lines[mention.line][: mention.end]
+            mentions += 1
+    assert mentions > 100
