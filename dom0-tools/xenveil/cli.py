@@ -2,6 +2,7 @@
 """Protects the kernels of Xen guests, and shows how they are protected."""
 
 import argparse
+import io
 import json
 import re
 import signal
@@ -107,12 +108,23 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse_arguments() -> argparse.Namespace:
+    parser = _parser()
+    args, rest = parser.parse_known_args()
+    # argparse gives up on an optional LOG as soon as an option follows DOMAIN.
+    if args.command == "symbolize" and args.log == "-" and len(rest) == 1 and not re.match("-.", rest[0]):
+        args.log = rest.pop()
+    return parser.parse_args() if rest else args
+
+
 def main() -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     # As exceptions, so that no partial file stays behind.
     for stop in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(stop, lambda number, _: sys.exit(128 + number))
-    args = _parser().parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    args = _parse_arguments()
     try:
         args.run(args)
     except (XenveilError, OSError) as error:

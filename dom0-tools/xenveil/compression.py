@@ -19,7 +19,9 @@ LZO_MAGIC = b"\x89LZO\0\r\n\x1a\n"
 LZO_BLOCK = 256 << 10
 LZO_ADLER, LZO_PACKED_ADLER, LZO_CRC, LZO_PACKED_CRC, LZO_FILTER = 0x1, 0x2, 0x100, 0x200, 0x800
 LZMA_MEMORY = 256 << 20
-STEP = 1 << 20
+STEP, FEED = 1 << 20, 256 << 10
+# The loader's test for a bomb, which junk behind the stream would get past.
+MAX_PADDING, MAX_RATIO = 64 << 20, 16
 # More than a payload of the largest size needs, and few enough to get through at once.
 MAX_BLOCKS = 16384
 
@@ -40,17 +42,19 @@ def _library(name: str, package: str) -> ctypes.CDLL:
 def _streamed(start: Callable[[], _Stream]) -> Callable[[bytes, bytearray], int]:
     def unpack(data: bytes, out: bytearray) -> int:
         stream, done = start(), 0
-        while not stream.eof:
-            piece = stream.decompress(data, STEP)
-            data = getattr(stream, "unconsumed_tail", b"")
-            # These are the slow ones, so do not wait for the end to see that it is no kernel.
-            if done + len(piece) > len(out) or not (done or piece.startswith(elf.MAGIC[:4])):
-                return -1
-            if not piece and not stream.eof:
-                return -1
-            out[done : done + len(piece)] = piece
-            done += len(piece)
-        return done
+        # These are the slow ones, so do not wait for the end to see that it is no kernel.
+        for fed, block in enumerate(_blocks(data, FEED), 1):
+            while not stream.eof and (piece := stream.decompress(block, STEP)):
+                block = getattr(stream, "unconsumed_tail", b"")
+                if done + len(piece) > len(out) or not (done or piece.startswith(elf.MAGIC[:4])):
+                    return -1
+                out[done : done + len(piece)] = piece
+                done += len(piece)
+                if done > MAX_PADDING + MAX_RATIO * fed * FEED:
+                    raise loader.error("BOMB")
+            if stream.eof:
+                return done
+        return -1
 
     return unpack
 

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from . import XenveilError
 
 STEP = 1 << 20
+MAX_LINKS = 40
 
 
 def read_stream(stream: BinaryIO, limit: int, what: str, remedy: str) -> bytearray:
@@ -32,10 +33,21 @@ def read(path: Path, limit: int, what: str, remedy: str) -> bytearray:
         raise XenveilError(f"cannot read {what} {str(path)!r}: {error.strerror}; check the path") from None
 
 
+def _follow_links(path: Path) -> Path:
+    """Not another user's: the kernel's own check of links in /tmp does not see this."""
+    for _ in range(MAX_LINKS):
+        if not path.is_symlink():
+            break
+        if path.lstat().st_uid not in (0, os.geteuid()):
+            raise XenveilError(f"{str(path)!r} is another user's symbolic link; name the file itself")
+        path = path.parent / path.readlink()
+    return path
+
+
 def write_secret(path: Path, pieces: Iterable[bytes | bytearray]) -> None:
     """With mode 0600."""
     try:
-        target = Path(os.path.realpath(path))
+        target = _follow_links(path)
         if target.exists() and not stat.S_ISREG(target.stat().st_mode):
             raise XenveilError(f"{str(path)!r} is not a regular file; name one to write")
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".xenveil.") as folder:

@@ -15,6 +15,7 @@ from . import XenveilError
 DIGITS = b"".join(b"%d\0" % digit for digit in range(10))
 MAX_SYMBOLS = 1 << 21
 MAX_CANDIDATES = 8
+MAX_TOKEN = 64
 
 
 class Place(NamedTuple):
@@ -42,7 +43,9 @@ def _token_tables(data: bytearray) -> Iterator[tuple[int, int, list[str]]]:
             starts = struct.unpack_from("<256H", data, index)
             table = digits - starts[ord("0")]
             if table > 0 and not starts[0] and starts[ord("9")] == starts[ord("0")] + 18:
-                yield table, index + 512, data[table:index].decode("latin-1").split("\0")[:256]
+                tokens = data[table:index].decode("latin-1").split("\0")[:256]
+                if max(map(len, tokens)) <= MAX_TOKEN:
+                    yield table, index + 512, tokens
 
 
 def _candidates(data: bytearray, base: bytes, tokens: int, tokens_end: int) -> Iterator[tuple[int, int, int]]:
@@ -108,6 +111,10 @@ class Kallsyms:
             self._name(bisect_left(self._addresses, start)), address - start, self._addresses[following] - start
         )
 
+    def _size(self, start: int) -> int | None:
+        following = bisect_right(self._addresses, start)
+        return self._addresses[following] - start if following < len(self._addresses) else None
+
     @cached_property
     def _by_name(self) -> dict[str, list[int]]:
         found = defaultdict(list)
@@ -116,8 +123,8 @@ class Kallsyms:
         return found
 
     def address(self, function: str, size: int | None = None) -> int | None:
-        """None if several static functions have that name, and that size."""
+        """None unless just one function has that name and that size."""
         found = self._by_name.get(function, [])
-        if len(found) > 1:
-            found = [address for address in found if (place := self.place(address)) and place.size == size]
+        if size is not None:
+            found = [address for address in found if self._size(address) == size]
         return found[0] if len(found) == 1 else None

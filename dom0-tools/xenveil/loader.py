@@ -10,7 +10,7 @@ from functools import cache
 
 from . import XenveilError
 
-LIBRARY = "loader.so"
+LIBRARY = "libkaslr.so"
 SEED_SIZE = 32
 ALIGN = 2 << 20
 MAX_IMAGE_SIZE = 512 << 20
@@ -18,8 +18,8 @@ ENTRY_ADDRESS = 0x1000000
 ENTRY_SIZE = 0x7000
 NOTE_NAME = b"xenveil"
 NOTE_RANDOMIZED = 0x78760002
-LAYER_KHIDE = 1
-ERRORS = {"NOT_BZIMAGE": 2, "TRUNCATED": 4, "CORRUPT": 5, "BAD_RELOCATIONS": 8, "BAD_PLAN": 16}
+LAYER_KHIDE, LAYER_DIVERSITY = 1, 4
+ERRORS = {"NOT_BZIMAGE": 2, "TRUNCATED": 4, "CORRUPT": 5, "BAD_RELOCATIONS": 8, "BOMB": 12, "BAD_PLAN": 16}
 
 
 class Range(Structure):

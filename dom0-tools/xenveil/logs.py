@@ -5,7 +5,10 @@ import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
+
+from . import XenveilError
 
 COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 ADDRESS = re.compile(r"(?<![0-9a-z])(?:0x)?(ffffffff`?[89ab][0-9a-f]{7})(?![0-9a-z])(?:>\])?", re.I)
@@ -15,8 +18,11 @@ SYMBOL = re.compile(
 )
 # Elsewhere a symbol is a return address, whose call is the byte before it.
 EXACT = re.compile(r"\b(RIP|WARNING|pc):")
-KERNEL_OFFSET = re.compile(r"Kernel Offset: 0x([0-9a-f]{1,16}) from")
-XEN_DOMAIN = re.compile(r"\bd(\d{1,5})v\d+ KHide:")
+KERNEL_OFFSET = re.compile(r"Kernel Offset: (?:0x([0-9a-f]{1,16}) from|disabled)")
+# Xen's own lines name a domain once, at the head of a dump.
+XEN_DOMAIN = re.compile(r"\bd(\d{1,5})v\d+ KHide:|^\(d(\d{1,5})\)|\(XEN\).{0,40} Dom(?:ain )?(\d{1,5}) \(?vcpu#")
+NO_GUEST = 0
+MAX_MENTIONS = 100_000
 UPTIME = re.compile(r"\[ *(\d{1,9})\.\d{6}\]")
 # CPUs may print out of turn, but not by this much.
 MAX_SECONDS_BACK = 1
@@ -57,15 +63,23 @@ def _mentions(number: int, line: str) -> Iterator[Mention]:
         yield Mention(number, match.end(), match[1], int(match[1].replace("`", ""), 16))
     returns = not EXACT.search(line)
     for match in SYMBOL.finditer(line):
-        yield Mention(number, match.end(), match[0], 0, match[1], int(match[2], 16), int(match[3], 16), returns)
+        offset, size = int(match[2], 16), int(match[3], 16)
+        yield Mention(number, match.end(), match[0], 0, match[1], offset, size, returns and offset > 0)
+
+
+def _domain(line: str, previous: int | None) -> int | None:
+    """None for a line of the guest's own log."""
+    if named := XEN_DOMAIN.search(line):
+        return int(named[named.lastindex or 0])
+    return (previous or NO_GUEST) if "(XEN)" in line else None
 
 
 def split(lines: list[str]) -> list[Part]:
     """A console's log runs through many boots."""
-    parts, uptime = [Part()], 0
+    parts, uptime, left = [Part()], 0, MAX_MENTIONS
     for number, line in enumerate(lines):
-        stamp, domain = UPTIME.search(line), XEN_DOMAIN.search(line)
-        now, domid = int(stamp[1]) if stamp else uptime, int(domain[1]) if domain else None
+        stamp, domid = UPTIME.search(line), _domain(line, parts[-1].domid)
+        now = int(stamp[1]) if stamp else uptime
         if (
             "Linux version " in line
             or "-- Boot " in line
@@ -74,9 +88,12 @@ def split(lines: list[str]) -> list[Part]:
         ):
             parts.append(Part(domid=domid))
         uptime = now
-        parts[-1].mentions += _mentions(number, line)
+        mentions = list(islice(_mentions(number, line), left + 1))
+        if (left := left - len(mentions)) < 0:
+            raise XenveilError(f"the log names over {MAX_MENTIONS:,} places; pass only the part that matters")
+        parts[-1].mentions += mentions
         # A panic's last word.
         if offset := KERNEL_OFFSET.search(line):
-            parts[-1].virtual_offset = int(offset[1], 16)
+            parts[-1].virtual_offset = int(offset[1] or "0", 16)
             parts.append(Part())
-    return [part for part in parts if part.mentions]
+    return [part for part in parts if part.mentions and part.domid != NO_GUEST]

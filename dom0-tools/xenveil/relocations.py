@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from . import XenveilError, elf, loader
 from .elf import KERNEL_MAP, Elf
 
-MAX_ELF_RELOCATIONS = 4_000_000
-MAX_ELF_SYMBOLS = 2_000_000
+MAX_ELF_RELOCATIONS = 2_000_000
+MAX_ELF_SYMBOLS = 500_000
 # Smaller code than this may well have no relocation.
 SURELY_RELOCATED = 1024
 
@@ -29,7 +29,7 @@ def from_sections(vmlinux: Elf) -> bytes:
         return b""
     symbols = sum(section.size for section in sections if section.type == elf.SHT_SYMTAB)
     if sum(rela.size for rela, _ in tables) > 24 * MAX_ELF_RELOCATIONS or symbols > 24 * MAX_ELF_SYMBOLS:
-        raise XenveilError("the vmlinux has over 4 million relocations or 2 million symbols; use its bzImage")
+        raise XenveilError("the vmlinux has over 2 million relocations or 500,000 symbols; use its bzImage")
 
     # Per-CPU variables are numbered from zero, and stay so. All else in the kernel's window moves.
     moves = [symbol.value >= KERNEL_MAP for symbol in vmlinux.symbols]

@@ -5,13 +5,14 @@ import mmap
 import os
 import re
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from . import XenveilError
 from .elf import Elf
 
 SYSTEM_DEBUG = Path("/usr/lib/debug")
+TIMEOUT = 300
 
 
 def _describes(path: Path, build_id: str) -> bool:
@@ -23,28 +24,18 @@ def _describes(path: Path, build_id: str) -> bool:
         return False
 
 
-def _usual_places(kernel: Path, build_id: str) -> Iterator[Path]:
-    name = kernel.name.replace("vmlinuz", "vmlinux")
-    yield from (kernel, kernel.with_name(name), kernel.with_name("vmlinux"), SYSTEM_DEBUG / "boot" / name)
-    yield SYSTEM_DEBUG / ".build-id" / build_id[:2] / f"{build_id[2:]}.debug"
-
-
-def find(named: Path | None, kernel: Path, build_id: str) -> Path | None:
-    if named:
-        if not _describes(named, build_id):
-            raise XenveilError(
-                f"{str(named)!r} has no debug information for build {build_id}; name that build's vmlinux"
-            )
-        return named
-    # binutils is not made for hostile files, so one that a guest's owner put there has to be named.
-    return next(
-        (
-            path
-            for path in _usual_places(kernel, build_id)
-            if path.is_file() and path.stat().st_uid in (0, os.geteuid()) and _describes(path, build_id)
-        ),
-        None,
+def find(named: Path | None, kernel: Path, build_id: str) -> Path:
+    """binutils is not made for hostile files, so one that a guest's owner may have brought has to be named."""
+    places = (
+        named,
+        SYSTEM_DEBUG / "boot" / kernel.name.replace("vmlinuz", "vmlinux"),
+        SYSTEM_DEBUG / ".build-id" / build_id[:2] / f"{build_id[2:]}.debug",
     )
+    for path in filter(None, places):
+        if _describes(path, build_id):
+            return path
+    where = repr(str(named)) if named else SYSTEM_DEBUG
+    raise XenveilError(f"{where} has no debug information for build {build_id}; name its vmlinux with --vmlinux")
 
 
 def look_up(vmlinux: Path, addresses: Iterable[int], start_kernel: int | None) -> dict[int, tuple[str, int]]:
@@ -56,8 +47,9 @@ def look_up(vmlinux: Path, addresses: Iterable[int], start_kernel: int | None) -
             input="".join(f"{address:#x}\n" for address in wanted).encode(),
             capture_output=True,
             check=True,
+            timeout=TIMEOUT,
         )
-    except (FileNotFoundError, subprocess.CalledProcessError):
+    except (FileNotFoundError, subprocess.SubprocessError):
         raise XenveilError(f"addr2line is missing, or cannot read {str(vmlinux)!r}; install binutils") from None
     answers = (re.match(r"(.+):([1-9]\d{0,8})\b", line) for line in done.stdout.decode(errors="replace").split("\n"))
     found = {a: (os.path.normpath(m[1]), int(m[2])) for a, m in zip(wanted, answers, strict=False) if m}

@@ -2,6 +2,7 @@
 """xenveil symbolize: turns a guest's addresses into functions, files and lines, by its layout record."""
 
 import time
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,14 +38,20 @@ class Build:
         self.symbols = Kallsyms(self.kernel.load(0), self.base)
         self._shuffles: dict[bytes, Shuffle] = {}
 
-    def holds(self, layout: Layout, address: int) -> bool:
-        return 0 <= address - layout.virtual_offset - self.base < self.kernel.size
+    def count_held(self, layout: Layout, ascending: list[int]) -> int:
+        start = self.base + layout.virtual_offset
+        return bisect_left(ascending, start + self.kernel.size) - bisect_left(ascending, start)
+
+    def symbol_address(self, mention: logs.Mention) -> int | None:
+        """Another build may have the same name, but hardly the same size."""
+        fits = mention.function and mention.offset - mention.returns < mention.size
+        start = self.symbols.address(mention.function, mention.size) if fits else None
+        return start and start + mention.offset
 
     def linked_address(self, layout: Layout, mention: logs.Mention) -> int | None:
         if mention.function:
-            start = self.symbols.address(mention.function, mention.size)
-            return start and start + mention.offset
-        if not self.holds(layout, mention.address):
+            return self.symbol_address(mention)
+        if not self.count_held(layout, [mention.address]):
             return None
         position = mention.address - layout.virtual_offset - self.base
         if layout.seed:
@@ -54,7 +61,7 @@ class Build:
         return self.base + position
 
 
-def _find_boots(wanted: str, history: Path) -> list[Boot]:
+def _find_boots(wanted: str, history: Path, notes: dict[str, None]) -> list[Boot]:
     """Oldest first. As in xl, a number is an id."""
     by_id = wanted.isascii() and wanted.isdecimal() and len(wanted) < 10
     boots = layouts.by_id(history, int(wanted)) if by_id else layouts.by_name(history, wanted)
@@ -62,7 +69,9 @@ def _find_boots(wanted: str, history: Path) -> list[Boot]:
     if running and not by_id:
         layout = running.layout()
         if not layout and not boots:
-            raise XenveilError(f"{wanted!r} was started without kaslr; its addresses are those of its vmlinux")
+            raise XenveilError(f"{wanted!r} was started without kaslr, so it has no layout record; set that key")
+        if not layout:
+            notes[f"{wanted!r} now runs without kaslr, so only logs of its earlier boots can be read"] = None
         # It has been renamed.
         if layout and all(boot.layout != layout for boot in boots):
             boots += layouts.by_id(history, running.id)
@@ -77,42 +86,50 @@ class Symbolizer:
         self._builds: dict[str, Build | XenveilError] = {}
         self.notes: dict[str, None] = {}
         # Numbered as journalctl does: 0 is the last, and -1 the one before it.
-        self._boots = {-age: boot for age, boot in enumerate(reversed(_find_boots(wanted, options.history)))}
+        self._boots = {
+            -age: boot for age, boot in enumerate(reversed(_find_boots(wanted, options.history, self.notes)))
+        }
         if options.boot is not None:
             if options.boot not in self._boots:
                 raise XenveilError(f"that boot is not on record; use --boot 0 down to {min(self._boots)}")
             self._boots = {options.boot: self._boots[options.boot]}
 
-    def _build(self, boot: Boot) -> Build | XenveilError:
-        build_id, path = boot.layout.build_id, self._options.kernel or boot.kernel
-        if build_id not in self._builds:
+    def _open(self, boot: Boot) -> Build | XenveilError:
+        # A path from a save file could name a pipe or a device.
+        recorded = boot.kernel if boot.kernel and boot.kernel.is_file() else None
+        problems = []
+        for path in filter(None, (self._options.kernel, recorded)):
             try:
-                # A path from a save file could name a pipe or a device.
-                if not path or not (self._options.kernel or path.is_file()):
-                    raise XenveilError("the kernel that the guest booted is no longer where it was")
-                self._builds[build_id] = Build(path, build_id)
+                return Build(path, boot.layout.build_id)
             except XenveilError as error:
-                self._builds[build_id] = XenveilError(f"{error}; --kernel takes the image of build {build_id}")
-        return self._builds[build_id]
+                problems.append(str(error))
+        problem = problems[0] if problems else "the kernel that the guest booted is no longer where it was"
+        return XenveilError(f"{problem}; --kernel takes the image of build {boot.layout.build_id}")
+
+    def _build(self, boot: Boot) -> Build | None:
+        if boot.layout.build_id not in self._builds:
+            self._builds[boot.layout.build_id] = self._open(boot)
+        build = self._builds[boot.layout.build_id]
+        return None if isinstance(build, XenveilError) else build
 
     def _choose(self, part: logs.Part) -> tuple[int, Build] | None:
-        """The newest boot of those that explain most of the part's addresses."""
-        scores, failures = {}, []
+        """The newest boot of those that explain most of the part."""
+        addresses = sorted({each.address for each in part.mentions if not each.function})
+        scores, by_symbols, fits = {}, {}, False
         for number, boot in self._boots.items():
             if part.virtual_offset in (None, boot.layout.virtual_offset) and part.domid in (None, *boot.domids):
-                build = self._build(boot)
-                if isinstance(build, XenveilError):
-                    failures.append(build)
-                else:
-                    scores[number, build] = sum(build.holds(boot.layout, each.address) for each in part.mentions)
-        best = [choice for choice, score in scores.items() if score == max(scores.values())]
-        if failures and not (best and scores[best[0]]) and not (best and best[0][0] == max(self._boots)):
-            raise failures[0]
-        line = part.mentions[0].line + 1
-        if not best:
-            self.notes[f"line {line} is of another guest or boot"] = None
+                fits = True
+                if build := self._build(boot):
+                    if build not in by_symbols:
+                        by_symbols[build] = sum(bool(build.symbol_address(each)) for each in part.mentions)
+                    scores[number, build] = by_symbols[build], build.count_held(boot.layout, addresses)
+        line, highest = part.mentions[0].line + 1, max(scores.values(), default=(0, 0))
+        if not any(highest):
+            if scores or not fits:
+                self.notes[f"line {line} is of another guest or boot"] = None
             return None
-        if scores[best[0]] and len(best) > 1:
+        best = [choice for choice, score in scores.items() if score == highest]
+        if highest[1] and len(best) > 1:
             numbers = ", ".join(str(number) for number, _ in best)
             self.notes[f"the addresses from line {line} on fit boots {numbers}; choose one with --boot"] = None
         return best[0]
@@ -132,25 +149,26 @@ class Symbolizer:
                     report = {"log_line": mention.line + 1, "column": mention.end, "text": mention.text, "boot": number}
                     report |= place._replace(offset=place.offset + mention.returns)._asdict()
                     found[build].append((address - mention.returns, report | {"file": None, "line": None}))
-        for build, places in found.items():
-            self._add_source_lines(build, places)
+        for failure in (build for build in self._builds.values() if isinstance(build, XenveilError)):
+            if not found:
+                raise failure
+            self.notes[f"some boots were not tried: {failure}"] = None
+        failures = [error for build, places in found.items() if (error := self._add_source_lines(build, places))]
+        if self._options.vmlinux and failures and len(failures) == len(found):
+            raise failures[0]
+        self.notes |= {f"no files and lines: {failure}": None for failure in failures}
         reports = [report for places in found.values() for _, report in places]
         return sorted(reports, key=lambda report: (report["log_line"], report["column"]))
 
-    def _add_source_lines(self, build: Build, places: list[tuple[int, Report]]) -> None:
-        vmlinux = source_lines.find(self._options.vmlinux, build.path, build.kernel.build_id)
-        if not vmlinux:
-            self.notes["for files and lines, name a vmlinux with debug information with --vmlinux"] = None
-            return
+    def _add_source_lines(self, build: Build, places: list[tuple[int, Report]]) -> XenveilError | None:
         try:
+            vmlinux = source_lines.find(self._options.vmlinux, build.path, build.kernel.build_id)
             sources = source_lines.look_up(vmlinux, {at for at, _ in places}, build.symbols.address("start_kernel"))
         except XenveilError as error:
-            if self._options.vmlinux:
-                raise
-            self.notes[f"no files and lines: {error}"] = None
-            return
+            return error
         for address, report in places:
             report["file"], report["line"] = sources.get(address, (None, None))
+        return None
 
 
 def collect(wanted: str, lines: list[str], options: Options) -> Report:

@@ -4,6 +4,7 @@
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 
@@ -121,8 +122,8 @@ class TestOnAnotherMachine:
 
         def run(log, *options, name=NAME):
             (folder / "log").write_bytes(log if isinstance(log, bytes) else log.encode())
-            kernel = "--kernel", BUILD / "guest/vmlinuz"
-            return images.xenveil("symbolize", "--layouts", folder, *kernel, *options, name, folder / "log")
+            kernel = "--kernel", BUILD / "guest/vmlinuz", "--vmlinux", BUILD / "guest/vmlinux"
+            return images.xenveil("symbolize", "--layouts", folder, *kernel, name, *options, folder / "log")
 
         return run
 
@@ -163,6 +164,30 @@ class TestOnAnotherMachine:
 
         assert places(paste(warning + boots[-1])) == places(warning + boots[-1])
 
+    def test_symbols_resolve_only_in_their_own_build(self, run, warning):
+        (size,) = re.findall(r"(?m)^ ksys_write\+0x\w+/(0x\w+)", warning)
+        log = f"calling ksys_write+0x0/{size}\n ksys_write+0x5/0xfff0\n ksys_write+0xfff0/{size}\n"
+        places = json.loads(run(log, "--json").stdout)["places"]
+        assert [(place["log_line"], place["function"], place["offset"]) for place in places] == [(1, "ksys_write", 0)]
+
+    def test_xens_lines_count_only_if_they_are_about_this_guest(self, run, guest, boots):
+        address = boots[-1].split()[0]
+        log = f"(XEN) ENTRY ADDRESS: {address}\n"
+        for domid in 99, guest.domid:
+            log += f"(XEN) Domain {domid} (vcpu#0) crashed on cpu#0:\n(XEN) RIP:    0010:[<{address}>]\n"
+        assert [place["log_line"] for place in json.loads(run(log, "--json").stdout)["places"]] == [5]
+
+    def test_a_build_that_is_gone_spoils_only_its_own_part(self, run, boots, tmp_path):
+        history = Path(run("").args[3], "web%201%2Eexample.jsonl")
+        gone = json.loads(history.read_text().splitlines()[0])
+        gone["layout"] |= {"build_id": "0123", "virtual_offset": 1}
+        (tmp_path / history.name).write_text(f"{json.dumps(gone)}\n{history.read_text()}")
+        done = run(f"{boots[0]}Kernel Offset: 0x1 from\n{boots[-1]}", "--json", "--layouts", tmp_path, "--boot", "-2")
+        assert "--kernel takes the image of build 0123" in done.stderr
+        done = run(f"{boots[0]}Kernel Offset: 0x1 from\n{boots[-1]}", "--json", "--layouts", tmp_path)
+        assert_resolved(json.loads(done.stdout)["places"])
+        assert "some boots were not tried" in done.stderr
+
     def test_text_stays_text(self, run, boots):
         assert run(f"\x1b]0;title\x07 {boots[-1]}").stdout.startswith("\\x1b]0;title\\x07 ffffffff")
 
@@ -174,6 +199,8 @@ class TestOnAnotherMachine:
             (run(boots[-1], "--vmlinux", BUILD / "xen/boot/xen-syms"), "no debug information for build"),
             (run("hello\n"), "nothing in the log"),
             (run(f"{boots[-1]}Kernel Offset: 0x100000 from"), "of another guest or boot"),
+            (run(f"{boots[-1]}Kernel Offset: disabled"), "of another guest or boot"),
+            (run(boots[-1] * 25_001), "over 100,000 places"),
             (run(bytes(17 << 20)), "limit of 16 MiB"),
         ):
             assert (done.returncode, words in done.stderr) == (1, True), done.stderr
