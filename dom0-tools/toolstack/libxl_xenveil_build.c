@@ -39,7 +39,8 @@ int libxl__xenveil_enable(libxl__gc *gc, uint32_t domid,
         return 0;
 
     if (xc_set_paging_mempool_size(CTX->xch, domid,
-                                   (info->shadow_memkb + view_memkb(info)) << 10))
+                                   (info->shadow_memkb + view_memkb(info))
+                                   << 10))
         return refuse(gc, domid, "the host has no memory for KHide's page "
                                  "tables; free some");
 

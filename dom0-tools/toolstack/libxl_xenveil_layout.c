@@ -104,7 +104,8 @@ static int add_to_history(libxl__gc *gc, uint32_t domid, const char *kernel,
                           const char *record)
 {
     const char *name = guest_name(gc, domid);
-    const char *path = GCSPRINTF(HISTORY_DIR "/%.*s.jsonl", MAX_FILE_NAME, name);
+    const char *path = GCSPRINTF(HISTORY_DIR "/%.*s.jsonl",
+                                 MAX_FILE_NAME, name);
     char *absolute = kernel ? realpath(kernel, NULL) : NULL;
     const char *history, *boot;
 

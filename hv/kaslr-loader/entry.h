@@ -11,7 +11,7 @@
 #define KASLR_ENTRY_PARAMS   0x1000     /* struct boot_params */
 #define KASLR_ENTRY_PML4     0x2000
 #define KASLR_ENTRY_PDPT     0x3000
-#define KASLR_ENTRY_PDS      0x4000     /* the first GiB, and the kernel's two */
+#define KASLR_ENTRY_PDS      0x4000     /* the first GiB, and the kernel's */
 #define KASLR_ENTRY_SIZE     0x7000
 
 /* What one PDPT maps. */
