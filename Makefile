@@ -2,14 +2,14 @@
 # The work is done in scripts/, which rebuild only what has changed.
 
 .NOTPARALLEL:
-export XEN_SRC LINUX_SRC JOBS
+export XEN_SRC LINUX_SRC JOBS SEED KERNEL_CONFIG
 export PYTHONDONTWRITEBYTECODE := 1
 
 PYTHON := /usr/bin/python3
 # Each test module keeps one emulator busy.
 PYTEST := $(PYTHON) -m pytest -n $(or $(JOBS),auto) --maxprocesses 8 --dist loadfile
 
-.PHONY: all xen linux lab tools probes test-inputs packages demo test test-long bench fuzz lint update clean
+.PHONY: all xen linux lab tools probes test-inputs packages install-guest demo test test-long bench fuzz lint update clean
 
 all: xen linux lab tools
 
@@ -25,6 +25,10 @@ probes: all
 test-inputs: probes
 	@scripts/install-packages test
 	@scripts/build-debian-root
+	@scripts/build-programs
+
+install-guest:
+	@scripts/install-guest "$$DESTDIR"
 
 demo:
 	@echo "From nothing on 2 cores: apt 2 min, Xen 4, the guest kernel 18, the emulator 3, the demo 2."
@@ -39,7 +43,7 @@ test-long: test-inputs
 	@scripts/build-xen debug
 	$(PYTEST) --long $(TESTS)
 
-bench: probes
+bench: test-inputs
 	@PYTHONPATH=tests:tests/lab:build/bin/xenveil $(PYTHON) -m bench $(BENCH)
 
 FUZZ_SECONDS := 1800

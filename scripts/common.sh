@@ -23,6 +23,8 @@ die() {
     die "Xen and Linux cannot be built in '$CACHE': set XDG_CACHE_HOME to an absolute path" \
         "without spaces or punctuation"
 mkdir -p "$CACHE/logs" "$BUILD"
+# It holds the kernel's seed and objects.
+chmod 700 "$CACHE"
 
 # step TITLE ESTIMATE COMMAND...: run a long command with its output in a log, and show that it is alive.
 step() {

@@ -43,8 +43,9 @@ def collect(path: Path, memory_mb: int | None) -> Report:
             if refusal.is_damage:
                 raise
             layers[name] = _unsupported(refusal)
-    has_khide = kernel.image.layers & loader.LAYER_KHIDE
-    layers["khide"] = {"supported": True} if has_khide else _unsupported("it needs CONFIG_XENVEIL_KHIDE=y")
+    for name, bit in ("diversity", loader.LAYER_DIVERSITY), ("khide", loader.LAYER_KHIDE):
+        missing = _unsupported(f"it needs CONFIG_XENVEIL_{name.upper()}=y")
+        layers[name] = {"supported": True} if kernel.image.layers & bit else missing
     return {
         "version": REPORT_VERSION,
         "format": "bzimage" if bzimage else "elf",
@@ -68,12 +69,13 @@ def render(report: Report) -> Iterator[str]:
         f"{math.ceil(report['loaded_bytes'] / 2**20)} MiB when loaded",
     ]
     yield f"Linux {report['release'] or 'kernel'}: {', '.join(filter(None, traits))}"
-    yield f"  {'build id':9}{report['build_id'] or 'none'}"
-    yield f"  {'pvh':9}{'yes' if report['pvh'] else 'no: as a guest of Xen it needs CONFIG_XEN_PVH=y'}"
+    yield f"  {'build id':11}{report['build_id'] or 'none'}"
+    yield f"  {'pvh':11}{'yes' if report['pvh'] else 'no: as a guest of Xen it needs CONFIG_XEN_PVH=y'}"
     details = {
         "kaslr": f"yes: {entropy.BASE_TEXT} in a guest of {{memory_mb}} MiB",
         "fgkaslr": f"yes: {entropy.ORDER_TEXT}",
+        "diversity": "yes, by its own word",
         "khide": "yes",
     }
     for name, layer in report["layers"].items():
-        yield f"  {name:9}{details[name].format(**layer) if layer['supported'] else 'no: ' + layer['reason']}"
+        yield f"  {name:11}{details[name].format(**layer) if layer['supported'] else 'no: ' + layer['reason']}"

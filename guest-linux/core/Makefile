@@ -1,4 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-only
 obj-y				+= note.o require.o
+obj-$(CONFIG_XENVEIL_DIVERSITY)	+= diversity/
 obj-$(CONFIG_XENVEIL_FGKASLR)	+= fgkaslr/
 obj-$(CONFIG_XENVEIL_KHIDE)	+= khide/

@@ -6,6 +6,7 @@
 
 #define pr_fmt(fmt) "xenveil: " fmt
 
+#include <linux/diversity.h>
 #include <linux/fgkaslr.h>
 #include <linux/init.h>
 #include <linux/khide.h>
@@ -36,11 +37,15 @@ static const char * __init remedy_for(const char *layer)
 		return fgkaslr_shuffled ? NULL :
 		       "boot the host into xenveil's Xen and set kaslr = \"function\"";
 
+	if (!strcmp(layer, "diversity"))
+		return diversity_require() ? NULL :
+		       "build the kernel and its modules with CONFIG_XENVEIL_DIVERSITY=y";
+
 	if (!strcmp(layer, "khide"))
 		return khide_hides(_text) ? NULL :
 		       "boot the host into xenveil's Xen and set khide = 1";
 
-	return "this kernel has no such layer; it knows kaslr, fgkaslr and khide";
+	return "this kernel has no such layer; it knows kaslr, fgkaslr, diversity and khide";
 }
 
 static int __init check_required(void)

@@ -5,9 +5,9 @@ import sys
 
 from xenveil_lab import LabError
 
-from . import boot, khide, loader
+from . import boot, diversity, khide, loader, survival
 
-PARTS = {"loader": loader.main, "boot": boot.main, "khide": khide.main}
+PARTS = {part.__name__.removeprefix("bench."): part.main for part in (loader, boot, khide, diversity, survival)}
 
 if not set(sys.argv[1:]) <= set(PARTS):
     sys.exit(f"bench: the parts are {', '.join(PARTS)}")

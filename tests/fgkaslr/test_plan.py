@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -16,9 +15,10 @@ from link import read_map
 from xenveil import kernel_file, loader
 from xenveil.elf import KERNEL_MAP, Elf
 from xenveil_lab import BUILD
+from xenveil_lab.common import CACHE
 
 VMLINUZ = BUILD / "guest/vmlinuz"
-WORK = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "xenveil/linux"
+WORK = CACHE / "linux"
 STT_FUNC = 2
 
 

@@ -69,7 +69,7 @@ def test_inspect_a_signed_distribution_kernel(name, packed):
     path = Kernel(name).folder / "vmlinuz"
     report = json.loads(images.xenveil("inspect", "--json", path).stdout)
     assert (report["compression"], report["signed"], report["pvh"]) == (packed, True, True)
-    assert [layer["supported"] for layer in report["layers"].values()] == [True, False, False]
+    assert [layer["supported"] for layer in report["layers"].values()] == [True, False, False, False]
     assert (
         'no: the kernel has no shuffle plan, so its functions cannot move; use "base"'
         in images.xenveil("inspect", path).stdout
@@ -79,7 +79,7 @@ def test_inspect_a_signed_distribution_kernel(name, packed):
 def test_inspect_knows_an_output(reference):
     report = json.loads(images.xenveil("inspect", "--json", reference).stdout)
     assert report["randomized"]
-    assert [layer["supported"] for layer in report["layers"].values()] == [False, False, True]
+    assert [layer["supported"] for layer in report["layers"].values()] == [False, False, True, True]
 
 
 def flipped(data, at):
@@ -88,6 +88,13 @@ def flipped(data, at):
 
 def bomb(name, payload, megabytes, claimed_size=None):
     return images.repack(images.our_kernel(), payload[:4096] + bytes(megabytes << 20), name, claimed_size)
+
+
+def padded(image, size):
+    """Junk between the stream and its size, so that the ratio looks harmless."""
+    grown = bytearray(image[:-4] + bytes(size) + image[-4:])
+    struct.pack_into("<I", grown, 0x24C, struct.unpack_from("<I", image, 0x24C)[0] + size)
+    return grown
 
 
 BAD_INPUTS = {
@@ -106,6 +113,7 @@ BAD_INPUTS = {
     "many units": (lambda _, payload: images.with_plan_word(payload, 1, 1_000_001), "1,000,000 functions"),
     "gzipped": (lambda *_: b"\x1f\x8b" + bytes(600), "unpack it first"),
     "bomb": (lambda _, payload: bomb("zstd", payload, 500), "decompression bomb"),
+    "padded bomb": (lambda _, payload: padded(bomb("xz", payload, 100), 8 << 20), "decompression bomb"),
     "huge bomb": (lambda _, payload: bomb("zstd", payload, 1, 1 << 31), "512 MiB"),
     **{
         f"lying bomb, {name}": (lambda _, payload, name=name: bomb(name, payload, 80, 60 << 20), "corrupt")

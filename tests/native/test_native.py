@@ -139,6 +139,7 @@ def test_binding_agrees_with_the_loaders_header():
         "KASLR_ENTRY_SIZE": binding.ENTRY_SIZE,
         "XENVEIL_NOTE_RANDOMIZED": binding.NOTE_RANDOMIZED,
         "XENVEIL_LAYER_KHIDE": binding.LAYER_KHIDE,
+        "XENVEIL_LAYER_DIVERSITY": binding.LAYER_DIVERSITY,
         **{f"KASLR_{name}": value for name, value in binding.ERRORS.items()},
     }
     for structure in vars(binding).values():

@@ -6,7 +6,7 @@ import subprocess
 
 from probing import NOP, PROBES, assert_healthy, read_function
 from xenveil_lab import BUILD, Guest
-from xenveil_lab.common import HERE
+from xenveil_lab.common import HERE, TOP
 
 AGENT_UNIT = """\
 [Unit]
@@ -27,11 +27,12 @@ def make_root(folder):
     (units / "graphical.target.wants/agent.service").symlink_to("../agent.service")
     for getty in "serial-getty@hvc0.service", "getty.target":
         (units / getty).symlink_to("/dev/null")
-    shutil.copytree(BUILD / "guest/lib/modules", extra / "usr/lib/modules")
     for program in HERE / "guest/agent", PROBES / "guest-probe":
         shutil.copy(program, extra)
-    script = 'mkdir root; tar -xf "$0" -C root; cp -r extra/. root; /sbin/mke2fs -q -t ext4 -d root debian.img 400M'
-    subprocess.run(["fakeroot", "sh", "-ec", script, BUILD / "lab/debian-root/root.tar"], cwd=folder, check=True)
+    script = 'mkdir root; tar -xf "$0" -C root; cp -r extra/. root; "$1" root\n'
+    script += "/sbin/mke2fs -q -t ext4 -d root debian.img 600M"
+    arguments = BUILD / "lab/debian-root/root.tar", TOP / "scripts/install-guest"
+    subprocess.run(["fakeroot", "sh", "-ec", script, *arguments], cwd=folder, check=True)
     shutil.rmtree(folder / "root")
     return folder / "debian.img"
 
@@ -42,7 +43,7 @@ def test_debian_boots_with_systemd(boot_host, tmp_path):
         guest = Guest(
             host,
             "debian",
-            args="root=/dev/xvda rw xenveil.require=kaslr,fgkaslr,khide",
+            args="root=/dev/xvda rw xenveil.require=kaslr,fgkaslr,diversity,khide",
             kernel="/lab/vmlinuz",
             ramdisk="",
             memory=256,

@@ -9,6 +9,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 TOP = HERE.parents[2]
 BUILD = TOP / "build"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "xenveil"
 BUSYBOX = BUILD / "lab/busybox/bin/busybox"
 
 # mke2fs is in sbin, which ordinary users do not have on their PATH.

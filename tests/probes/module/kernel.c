@@ -27,6 +27,12 @@ int probe_core_warn(unsigned long unused, u8 *result)
 	return 0;
 }
 
+int probe_oops(unsigned long unused, u8 *result)
+{
+	asm volatile("ud2");
+	unreachable();
+}
+
 /* The load runs into the guard page, and is finished by its fixup. */
 int probe_zeropad(unsigned long unused, u8 *result)
 {

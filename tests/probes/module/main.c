@@ -27,7 +27,7 @@ static const struct {
 	PROBE(port), PROBE(write), PROBE(walk), PROBE(repopulate), PROBE(exchange), PROBE(remap),
 	PROBE(release), PROBE(rules), PROBE(gfn), PROBE(fill), PROBE(fuzz),
 	PROBE(drain),
-	PROBE(warn), PROBE(core_warn), PROBE(zeropad), PROBE(fixups),
+	PROBE(warn), PROBE(core_warn), PROBE(oops), PROBE(zeropad), PROBE(fixups),
 	PROBE(jump_label), PROBE(static_call),
 };
 

@@ -36,7 +36,7 @@ probe_fn probe_write, probe_walk, probe_repopulate, probe_exchange, probe_remap,
 probe_fn probe_rules, probe_gfn, probe_fill, probe_drain;
 
 /* kernel.c */
-probe_fn probe_warn, probe_core_warn, probe_zeropad, probe_fixups;
+probe_fn probe_warn, probe_core_warn, probe_oops, probe_zeropad, probe_fixups;
 probe_fn probe_jump_label, probe_static_call;
 
 /* fuzz.c */

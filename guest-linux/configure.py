@@ -1,0 +1,105 @@
+# SPDX-License-Identifier: MIT
+"""configure.py merge CONFIG: prints a kernel configuration with xenveil's layers laid over it.
+configure.py check CONFIG RESULT: fails if Kconfig dropped what matters, which it does without a word.
+"""
+
+import bz2
+import codecs
+import gzip
+import lzma
+import re
+import sys
+import zlib
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+LAYERS = ("fgkaslr", "khide", "diversity")
+MAX_SIZE = 4 << 20
+OFF = "n"
+
+Options = dict[str, str]
+
+
+class ConfigError(Exception):
+    pass
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            head = file.peek(4)
+            if head.startswith(b"\x1f\x8b"):
+                data = gzip.GzipFile(fileobj=file).read(MAX_SIZE + 1)
+            elif head.startswith(b"\xfd7zX"):
+                data = lzma.LZMAFile(file).read(MAX_SIZE + 1)
+            elif head.startswith(b"BZh"):
+                data = bz2.BZ2File(file).read(MAX_SIZE + 1)
+            else:
+                data = file.read(MAX_SIZE + 1)
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise ConfigError(f"cannot read {str(path)!r}: {error}; name a kernel's .config in KERNEL_CONFIG=") from None
+    if len(data) > MAX_SIZE:
+        raise ConfigError(f"{str(path)!r} is over the limit of 4 MiB; name a kernel's .config in KERNEL_CONFIG=")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+
+
+def read(path: Path) -> Options:
+    options = {}
+    for number, line in enumerate(map(str.strip, _text(path).splitlines()), 1):
+        if off := re.fullmatch(r"#\s*(CONFIG_\w+)\s+is\s+not\s+set", line):
+            options[off[1]] = OFF
+        elif setting := re.fullmatch(r'(CONFIG_\w+)\s*=\s*("(?:\\.|[^"\\])*"|[\w-]*)\s*(#.*)?', line):
+            options[setting[1]] = setting[2]
+        elif line and not line.startswith("#"):
+            raise ConfigError(
+                f"line {number} of {str(path)!r} is {line[:60]!r}; write CONFIG_NAME=value,"
+                " in a file that is plain or packed with gzip, xz or bzip2"
+            )
+    if not options:
+        raise ConfigError(f"{str(path)!r} sets no option; name a kernel's .config in KERNEL_CONFIG=")
+    return options
+
+
+def needs(own: Options) -> Options:
+    found = read(HERE / "core/config")
+    for layer in LAYERS:
+        if own.get(f"CONFIG_XENVEIL_{layer.upper()}") != OFF:
+            found |= read(HERE / layer / "config")
+    return found
+
+
+def merge(path: Path) -> None:
+    own = read(path)
+    needed = needs(own)
+    for name, value in needed.items():
+        if own.get(name, value) != value:
+            print(f"note: xenveil changes {name} from {own[name]} to {value}", file=sys.stderr)
+    for name, value in (own | needed).items():
+        print(f"# {name} is not set" if value == OFF else f"{name}={value}")
+
+
+def check(path: Path, result: Path) -> None:
+    own, got = read(path), read(result)
+    # Someone else's file may well be from another version of Linux.
+    ours = path.resolve() == HERE / "config"
+    wanted = {name: value for name, value in own.items() if value != OFF and (ours or "_XENVEIL" in name)}
+    dropped = [f"{name}={value}" for name, value in (wanted | needs(own)).items() if got.get(name, OFF) != value]
+    if dropped:
+        raise ConfigError(
+            f"Linux does not take {', '.join(dropped)} with {str(path)!r}; see what that depends on in Kconfig,"
+            " or turn its layer off with a line like '# CONFIG_XENVEIL_KHIDE is not set'"
+        )
+
+
+if __name__ == "__main__":
+    try:
+        match sys.argv[1:]:
+            case ["merge", config]:
+                merge(Path(config))
+            case ["check", config, outcome]:
+                check(Path(config), Path(outcome))
+            case _:
+                sys.exit(__doc__)
+    except ConfigError as refusal:
+        sys.exit(f"error: {refusal}")

@@ -1,0 +1,25 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+#ifndef _LINUX_DIVERSITY_H
+#define _LINUX_DIVERSITY_H
+
+#include <linux/types.h>
+
+struct module;
+
+#ifdef CONFIG_XENVEIL_DIVERSITY
+/* Refuses undiversified modules from now on, and returns whether all is diversified so far. */
+bool diversity_require(void);
+int diversity_check_module(const struct module *mod, bool diversified);
+#else
+static inline bool diversity_require(void)
+{
+	return false;
+}
+
+static inline int diversity_check_module(const struct module *mod, bool diversified)
+{
+	return 0;
+}
+#endif
+
+#endif /* _LINUX_DIVERSITY_H */

@@ -1,0 +1,35 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* An external module is built without the plugin when that does not fit its compiler. */
+
+#define pr_fmt(fmt) "xenveil: " fmt
+
+#include <linux/cache.h>
+#include <linux/diversity.h>
+#include <linux/module.h>
+
+static bool required __ro_after_init;
+static bool exempted;
+
+bool __init diversity_require(void)
+{
+	required = true;
+
+	return !exempted && (IS_ENABLED(CONFIG_XENVEIL_DIVERSITY_NOPS) ||
+			     IS_ENABLED(CONFIG_XENVEIL_DIVERSITY_REGISTERS) ||
+			     IS_ENABLED(CONFIG_XENVEIL_DIVERSITY_LIFT));
+}
+
+int diversity_check_module(const struct module *mod, bool diversified)
+{
+	if (diversified)
+		return 0;
+
+	pr_warn("module %s is not diversified%s; rebuild it with the kernel's compiler\n",
+		mod->name, required ? ", which xenveil.require= forbids" : "");
+
+	if (required)
+		return -ENOEXEC;
+
+	exempted = true;
+	return 0;
+}

@@ -1,0 +1,72 @@
+# SPDX-License-Identifier: MIT
+"""What takes several builds of a small kernel to show."""
+
+import re
+import subprocess
+
+import pytest
+
+from bench import census, survival
+from bench.subjects import small_kernel
+from xenveil_lab import PlainGuest, make_initrd
+from xenveil_lab.common import CACHE
+
+SELFTESTS = ("check_initial_reg_state", "fsgsbase_restore", "ldt_gdt", "sigaltstack", "single_step_syscall")
+SELFTESTS += ("syscall_arg_fault", "syscall_nt", "sysret_rip", "mov_ss_trap", "nx_stack", "test_mremap_vdso")
+
+
+def test_scanner_ignores_nops_and_addresses_but_not_registers(tmp_path):
+    scanner = census.compile_scanner(tmp_path)
+
+    def first(code):
+        return census.scan(scanner, bytes.fromhex(code), 0x1000, 0x1106, 0x2000, 0x2100)[0].get(0x1000)
+
+    assert first("5b c3") == first("90 5b 0f1f00 c3") == first("5b e900010000") != first("5d c3")
+    assert first("488b0500001000 c3") == first("488b0500002000 c3") is not None
+    assert first("5b e8fa0f0000") not in (None, first("5b e81a100000"))
+    assert [first(code) for code in ("5b e900020000", "5b cc c3", "7400 c3", "5b" * 6 + "c3")] == [None] * 4
+
+
+@pytest.mark.long
+def test_gadgets_survive_only_without_the_plugin():
+    plain, builds = survival.measure("plain"), survival.measure("default")
+    assert all(build.by_address == plain[0].by_address for build in plain)
+    assert survival.survivors((build.by_offset for build in plain), 5) == len(plain[0].by_offset) > 50_000
+    assert survival.survivors((build.by_address for build in builds), 5) == 0
+    assert survival.survivors((build.by_offset for build in builds), 5) <= len(builds[0].by_offset) / 100
+    assert (survival.predicted(plain), survival.predicted(builds) < 0.25) == (1, True)
+
+
+@pytest.mark.long
+def test_same_seed_gives_the_same_image(tmp_path):
+    """From another cache, so that nothing is reused and every path differs."""
+    again = small_kernel(
+        "default", 1, "again", XDG_CACHE_HOME=str(tmp_path), LINUX_SRC=str(CACHE / "fetched/linux/source")
+    )
+    images = [
+        (folder / "vmlinuz").read_bytes() for folder in (small_kernel("default", 1), again, small_kernel("default", 2))
+    ]
+    assert [image == images[0] for image in images] == [True, True, False]
+
+
+def own_test_results(kernel, programs, scratch):
+    suites = sorted(path.name for path in kernel.glob("lib/**/*.ko") if path.name != "kunit.ko")
+    initrd = make_initrd(scratch / "initrd", files=[*kernel.glob("lib/**/*.ko"), *programs])
+    with PlainGuest(kernel / "vmlinuz", initrd) as guest:
+        guest.run("".join(f"insmod /{name}\n" for name in ["kunit.ko", *suites]))
+        results = re.findall(r"(?m)^ *((?:not )?ok) \d+ (\w+)", guest.run("cat /sys/kernel/debug/kunit/*/results"))
+        return results, [guest.attempt(f"/{program.name} >/dev/null").status for program in programs]
+
+
+@pytest.mark.long
+def test_linuxs_own_tests_give_the_same_results(tmp_path):
+    folder = CACHE / "fetched/linux/source/tools/testing/selftests/x86"
+    for name in SELFTESTS:
+        helpers = [folder / "clang_helpers_64.S"] if name == "fsgsbase_restore" else []
+        command = ["gcc", "-O2", "-w", "-static", "-pthread", "-z", "noexecstack", "-o", tmp_path / name]
+        subprocess.run([*command, folder / f"{name}.c", *helpers], check=True)
+    programs = [tmp_path / name for name in SELFTESTS]
+    plain, diversified = (own_test_results(small_kernel(each, 1), programs, tmp_path) for each in ("plain", "default"))
+    print(f"{len(plain[0])} KUnit results; selftests exit with {plain[1]}")
+    assert diversified == plain
+    assert (sum(result == "ok" for result, _ in plain[0]) > 150, plain[1].count(0) > len(SELFTESTS) / 2) == (True, True)

@@ -1,0 +1,103 @@
+# SPDX-License-Identifier: MIT
+"""KERNEL_CONFIG= and SEED=, as operators bring them."""
+
+import gzip
+import lzma
+import os
+import subprocess
+
+import pytest
+
+from xenveil_lab.common import TOP
+
+OWN = 'CONFIG_X86_KERNEL_IBT=y\n# CONFIG_PANIC_ON_OOPS is not set\nCONFIG_CMDLINE="a # $(b)"\nCONFIG_TUN=m\n'
+
+
+def configure(*arguments):
+    command = ["/usr/bin/python3", "-B", TOP / "guest-linux/configure.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture
+def merge(tmp_path):
+    def run(content):
+        (tmp_path / "own config").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return configure("merge", tmp_path / "own config")
+
+    return run
+
+
+def test_layers_are_laid_over_it_and_each_change_is_named(merge):
+    done = merge(OWN)
+    assert {"CONFIG_XENVEIL_DIVERSITY=y", "CONFIG_PANIC_ON_OOPS=y", *OWN.splitlines()[2:]} < {*done.stdout.splitlines()}
+    assert "CONFIG_X86_KERNEL_IBT=y" not in done.stdout
+    assert done.stderr.splitlines() == [
+        "note: xenveil changes CONFIG_PANIC_ON_OOPS from n to y",
+        "note: xenveil changes CONFIG_X86_KERNEL_IBT from y to n",
+    ]
+
+
+def test_a_layer_goes_off_only_by_its_own_line(merge):
+    merged = merge(f"{OWN}CONFIG_XENVEIL_KHIDE=n\n").stdout
+    assert ("# CONFIG_XENVEIL_KHIDE is not set" in merged, "CONFIG_XEN=y" in merged) == (True, False)
+    assert "CONFIG_XENVEIL_FGKASLR=y" in merged
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: "\n# mine\n" + text.replace("=m", " = m  # later").replace("\nCONFIG", "\n\t CONFIG"),
+        lambda text: gzip.compress(text.encode()),
+        lambda text: lzma.compress(text.encode()),
+    ],
+    ids=["crlf", "utf-16", "spacing", "gzip", "xz"],
+)
+def test_file_as_people_save_it(merge, save):
+    assert merge(save(OWN)).stdout == merge(OWN).stdout != ""
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "sets no option"),
+        ("CONFIG_A=y\n\x1b[31mTUN=m\n", "line 2 of"),
+        (gzip.compress(OWN.encode())[:-9], "cannot read"),
+        (gzip.compress(bytes(5 << 20)), "limit of 4 MiB"),
+    ],
+    ids=["empty", "typo", "truncated", "bomb"],
+)
+def test_bad_file_is_refused(merge, content, words):
+    done = merge(content)
+    assert (done.returncode, done.stdout, words in done.stderr, "\x1b" in done.stderr) == (1, "", True, False)
+
+
+def test_layer_that_kconfig_drops_fails_the_build(merge, tmp_path):
+    merged, paths = merge(OWN).stdout, (tmp_path / "own config", tmp_path / "result")
+    (tmp_path / "result").write_text(merged.replace("CONFIG_TUN=m\n", ""))
+    assert configure("check", *paths).returncode == 0
+    (tmp_path / "result").write_text(merged.replace("CONFIG_XENVEIL_DIVERSITY=y\n", ""))
+    assert "does not take CONFIG_XENVEIL_DIVERSITY=y" in configure("check", *paths).stderr
+
+
+def seed_of(state, given=""):
+    command = ["bash", "-c", '. "$0/common.sh"; . "$0/seed.sh"; build_seed', TOP / "scripts"]
+    environment = {**os.environ, "XDG_STATE_HOME": str(state), "SEED": given}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def test_each_host_draws_a_private_seed_once(tmp_path):
+    first, again, other = (seed_of(tmp_path / host).stdout for host in ("one host", "one host", "other"))
+    assert (len(first), first == again, first == other) == (65, True, False)
+    stored = tmp_path / "one host/xenveil/seed"
+    assert stored.stat().st_mode & 0o777 == 0o600
+    stored.chmod(0o644)
+    assert "other users can open the seed" in seed_of(tmp_path / "one host").stderr
+
+
+def test_given_seed_is_a_number_and_is_not_stored(tmp_path):
+    assert {seed_of(tmp_path, text).stdout for text in ("c0ffee", " 0x00C0FFEE\r\n")} == {f"{0xC0FFEE:064x}\n"}
+    for text in "$(id)", "f" * 65, " ":
+        assert "give 1 to 64 hex digits" in seed_of(tmp_path, text).stderr
+    assert list(tmp_path.iterdir()) == []
