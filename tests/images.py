@@ -50,6 +50,7 @@ def repack(image, payload, compression="lz4", claimed_size=None):
     if compression != "gzip":
         packed += struct.pack("<I", claimed_size or len(payload))
     header = bytearray(image[: _payload_range(image)[0]])
+    struct.pack_into("<I", header, 0x1F4, len(packed) // 16)
     struct.pack_into("<I", header, 0x24C, len(packed))
     return bytes(header) + packed
 

@@ -1,9 +1,10 @@
 /* SPDX-License-Identifier: MIT */
-/* Copies the kernel in one pass upwards, and relocates it while in cache. */
+/* Copies the kernel in one pass upwards, and relocates it on the way. */
 
 #include "fixup.h"
+#include "stream.h"
 
-#define CHUNK_SIZE (16U << 10)
+#define CHUNK_SIZE (8U << 10)
 
 /* The low half of __START_KERNEL_map. */
 #define KERNEL_MAP 0x80000000U
@@ -27,25 +28,46 @@ static const uint8_t *source(const struct loader *loader,
            (loader->image->span.start + loader->filled - segment->address);
 }
 
+/* A field may lie across two chunks, so the end of each waits for the next. */
 static void copy_until(struct loader *loader,
                        const struct kaslr_segment *segment, uint64_t end)
 {
-    struct window window = {
-        .bytes = loader->dest + loader->filled, .start = loader->filled,
-    };
+    uint8_t buffer[CHUNK_SIZE + 2 * CACHE_LINE]
+        __attribute__((aligned(CACHE_LINE)));
+    struct window window = { .bytes = buffer, .start = loader->filled };
 
     while ( loader->filled < end )
     {
-        uint64_t size = end - loader->filled;
+        const uint8_t *from = source(loader, segment);
+        uint8_t *to = loader->dest + window.start;
+        uint32_t size = end - loader->filled, head, done, at;
 
         if ( size > CHUNK_SIZE )
             size = CHUNK_SIZE;
 
-        memcpy(loader->dest + loader->filled, source(loader, segment), size);
+        memcpy(buffer + window.size, from, size);
         loader->filled += size;
         window.size += size;
         kaslr_fix_up(&loader->fixups, window);
+
+        if ( loader->filled == end )
+            break;
+
+        head = -(uintptr_t)to % CACHE_LINE;
+        done = head + ((window.size - head - sizeof(uint64_t)) & -CACHE_LINE);
+        memcpy(to, buffer, head);
+        for ( at = head; at < done; at += CACHE_LINE )
+        {
+            __builtin_prefetch(from + CHUNK_SIZE + at);
+            stream(to + at, buffer + at, CACHE_LINE);
+        }
+
+        window.start += done;
+        window.size -= done;
+        memcpy(buffer, buffer + done, window.size);
     }
+
+    memcpy(loader->dest + window.start, buffer, window.size);
 }
 
 static void copy_table(struct loader *loader,
@@ -107,6 +129,7 @@ static enum kaslr_error load(struct loader *loader, uint64_t virtual_offset)
     }
 
     zero_until(loader, kaslr_image_size(image));
+    end_streams();
 
     for ( i = 0; i < KASLR_RELOC_KINDS; i++ )
         if ( fixups->relocs[i].count )

@@ -5,11 +5,8 @@
  * So a batch of slices is fixed up in a small buffer, on its way there.
  */
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 #include "fixup.h"
+#include "stream.h"
 
 /* A batch ends with the slice that brings it to this size. */
 #define BATCH_SIZE (1U << 10)
@@ -20,30 +17,12 @@
 /* How many slices ahead to fetch the destination. */
 #define AHEAD 24
 
-#define CACHE_LINE 64
-
 struct mover {
     uint8_t *to;
     struct kaslr_table table;
     uint32_t nr_units;
     const uint32_t *starts, *unit_moves;
 };
-
-/* Code is half of the work, and is written faster past the cache. */
-static inline bool stream(uint8_t *to, const uint8_t *from, uint32_t size)
-{
-#ifdef __SSE2__
-    uint32_t at;
-
-    for ( at = 0; at < size; at += sizeof(__m128i) )
-        _mm_stream_si128((__m128i *)(to + at),
-                         _mm_loadu_si128((const __m128i *)(from + at)));
-
-    return true;
-#else
-    return false;
-#endif
-}
 
 /* The next batch arrives while this one is fixed up. */
 static inline void prefetch(const uint8_t *from, uint32_t size)
@@ -67,7 +46,8 @@ static void scatter(const struct mover mover, const uint8_t *from, uint32_t at,
 {
     const struct kaslr_table table = mover.table;
     const bool is_code = table.key == PLAN_KEY_NONE &&
-                         !(((uintptr_t)mover.to | table.row_size) % 16);
+                         !(((uintptr_t)mover.to | table.row_size) %
+                           STREAM_UNIT);
     uint32_t size;
 
     for ( ; unit < end; unit++, from += size, at += size )
@@ -76,7 +56,9 @@ static void scatter(const struct mover mover, const uint8_t *from, uint32_t at,
         uint8_t *to = mover.to + start;
 
         size = slice_rows(&table, unit) * table.row_size;
-        if ( !size || (is_code && stream(to, from, size)) )
+        if ( is_code )
+            stream(to, from, size);
+        if ( is_code || !size )
             continue;
 
         if ( unit + AHEAD < mover.nr_units )
@@ -165,8 +147,4 @@ void kaslr_move_table(uint8_t *to, const uint8_t *from,
             kaslr_fix_up(fixups, window);
             scatter(mover, window.bytes, at, unit, end);
         }
-
-#ifdef __SSE2__
-    _mm_sfence();
-#endif
 }

@@ -53,7 +53,10 @@ def build_module(root, folder, *arguments):
 def modules(root, tmp_path_factory):
     folder = tmp_path_factory.mktemp("modules")
     assert build_module(root, folder / "fitting") == ""
-    assert "will NOT be diversified" in build_module(root, folder / "misfit", "CC=gcc-11")
+    # GCC 11 lacks the flag behind that option.
+    assert "will NOT be diversified" in build_module(
+        root, folder / "misfit", "CC=gcc-11", "CONFIG_INIT_STACK_ALL_ZERO="
+    )
     return [folder / name / f"{name}.ko" for name in ("fitting", "misfit")]
 
 

@@ -33,7 +33,8 @@ def gcc(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(source)
         plugin = plugin_flags(tmp_path / "seed", *settings) if settings != (None,) else []
-        command = [compiler, "-O2", "-fno-pie", "-fchecking", *plugin, tmp_path / name, "-o", "-", *flags]
+        command = [compiler, "-O2", "-fno-pie", "-fchecking", *plugin, tmp_path / name, *flags]
+        command += [] if "-o" in flags else ["-o", "-"]
         return subprocess.run(command, capture_output=True, text=True)
 
     return run
@@ -47,7 +48,7 @@ def functions(gcc):
         done = gcc(*settings, **options)
         assert (done.returncode, done.stderr) == (0, "")
         bodies = re.findall(r"^(\w+):\n(.*?)\.cfi_endproc", done.stdout, re.M | re.S)
-        kept = r"^(?:\t((?:[a-z]|\.nops|\.skip).*)|(\.L\d+:))$"
+        kept = r"^(?:\t((?:[a-z]|\.skip).*)|(\.L\d+:))$"
         return {
             name: [" ".join("".join(line).split()) for line in re.findall(kept, body, re.M)] for name, body in bodies
         }
@@ -56,7 +57,7 @@ def functions(gcc):
 
 
 def is_padding(line):
-    return line.startswith((".nops", ".skip"))
+    return line.startswith(("nop", "xchg %ax, %ax", ".skip"))
 
 
 def is_lifted(body, callee):
@@ -130,6 +131,12 @@ def test_choices_depend_on_the_seed_the_file_and_the_function_alone(functions):
     fewer = "\n".join(line for line in SOURCE.splitlines() if not line.startswith(("long mix", "int keep")))
     assert calls() == calls(source=fewer) == calls(name="folder/code.c") == calls(seed=b"\xef\xbb\xbf 1\r\n")
     assert calls(seed=2) != calls() != calls(name="other.c")
+
+
+def test_first_byte_of_a_function_has_its_line(gcc, tmp_path):
+    for seed in SEEDS:
+        assert gcc(seed=seed, flags=("-g1", "-c", "-o", tmp_path / "code.o")).returncode == 0
+        assert subprocess.check_output(["addr2line", "-se", tmp_path / "code.o", "0"]) == b"code.c:5\n"
 
 
 def test_seed_is_not_in_the_output(gcc):

@@ -112,8 +112,8 @@ link() {
 }
 link "$KALLSYMS"
 nm -n "$OUT/vmlinux" | sed -f ../tree/scripts/mksysmap >"$OUT/symbols"
-scripts/kallsyms --all-symbols --absolute-percpu "$OUT/symbols" | grep -v '^#include' |
-    gcc -DBITS_PER_LONG=64 -c -x assembler-with-cpp -o "$OUT/kallsyms.o" -
+scripts/kallsyms --all-symbols --absolute-percpu "$OUT/symbols" | grep -v '^#include' >"$OUT/kallsyms.S"
+gcc -DBITS_PER_LONG=64 -c -o "$OUT/kallsyms.o" "$OUT/kallsyms.S"
 link "$OUT/kallsyms.o"
 nm -S "$OUT/vmlinux" >"$OUT/sizes"
 scripts/sorttable -s "$OUT/sizes" "$OUT/vmlinux"
@@ -153,16 +153,13 @@ def test_shuffled_image_agrees_with_a_real_relink(kernel, vmlinux, symbols, tmp_
         image[build_id : build_id + 20] = bytes(20)
         # The linker sorts equal names by address, while the loader leaves them in their order.
         index, done = at["kallsyms_seqs_of_names"], 0
-        for _, count in sorted(Counter(line.split()[2] for line in names).items()):
+        for _, count in sorted(Counter(names).items()):
             run = slice(index + 3 * done, index + 3 * (done + count))
             image[run] = b"".join(sorted(image[run][i : i + 3] for i in range(0, 3 * count, 3)))
             done += count
         return image
 
-    listing = subprocess.run(
-        [WORK / "obj/scripts/kallsyms", "--all-symbols", tmp_path / "symbols"], capture_output=True
-    )
-    names = [f". . {name[1:]}" for name in re.findall(r"\.long\t\S+\t/\* (\S+) \*/", listing.stdout.decode())]
+    names = re.findall(r"\.long\t\S+\t/\* \S(\S+) \*/", (tmp_path / "kallsyms.S").read_text())
     left, right = comparable(ours), comparable(theirs)
     differing = [
         hex(symbols["_text"] + at) for at in range(0, len(left), 64) if left[at : at + 64] != right[at : at + 64]

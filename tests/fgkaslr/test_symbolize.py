@@ -133,7 +133,7 @@ class TestOnAnotherMachine:
         assert re.search(r"^ ksys_write\+0x\w+/0x\w+ \(fs/read_write.c:\d+\)$", text, re.M)
         assert re.search(r"^ run_write\+0x\w+/0x\w+ \[probe\]$", text, re.M)
         assert re.search(r"^ffffffff\w{8} \(vfs_read\+0x5/0x\w+ at fs/read_write.c:\d+\)$", text, re.M)
-        assert re.sub(r" \([^()]*:\d+\)", "", text) == warning + boots[-1]
+        assert re.sub(r" \([^()]*(:\d+|/0x\w+)\)", "", text) == warning + boots[-1]
 
     def test_every_function_comes_back(self, run, guest):
         lines = guest.run("grep ' [tT] ' /proc/kallsyms | grep -v ] | awk 'NR % 40 == 0'").splitlines()

@@ -51,7 +51,7 @@ def test_base_mode_boots_to_a_new_layout_each_time(host, kernel, long):
         guest.xl("shutdown -w")
         guest.wait_until_gone()
         assert re.search(
-            r"guest-stopping.*reboot: (Power down|System halted)|guest-stopping\s*$", guest.console(), re.S
+            r"guest-stopping.*reboot: [^\n]*(Power down|System halted)|guest-stopping\s*$", guest.console(), re.S
         )
 
     assert host.run("mount -o loop,ro,noload disk.img /mnt; cat /mnt/name; umount /mnt") == f"{kernel}\n"

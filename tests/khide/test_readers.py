@@ -136,8 +136,9 @@ def test_giving_a_page_back_and_repopulating_it(guest, hidden):
     assert got == b"\0\0" + NOP if hidden else got[:2] == b"\1\1"
 
 
-def test_exchanging_a_frame(guest, hidden):
-    assert (guest.probe("exchange") == b"") != hidden
+def test_exchanging_a_frame_is_not_a_path(guest):
+    """KHide has no hook there, because Xen lets only PV guests do it."""
+    assert guest.probe("exchange") == "ENOTSUP"
 
 
 def test_moving_a_frame(guest, hidden):

@@ -29,6 +29,7 @@ static void append(struct kernel *kernel, uint32_t word)
 
 static void add_relocations(struct kernel *kernel, const Elf64_Phdr *phdrs)
 {
+    const uint64_t notes_size = phdrs[SEGMENTS].p_filesz;
     bool has_inverse = below(4);
 
     for ( unsigned int kind = 0; kind < KASLR_RELOC_KINDS; kind++ )
@@ -43,9 +44,14 @@ static void add_relocations(struct kernel *kernel, const Elf64_Phdr *phdrs)
                   at += 24 * (1 + below(20)) )
             {
                 uint8_t *word = kernel->expected + phdrs[s].p_paddr - START + at;
+                bool starts_in_notes = !s && at - NOTES < notes_size;
+
+                /* No field of a real kernel is half in its notes. */
+                if ( starts_in_notes != (!s && at + 7 - NOTES < notes_size) )
+                    continue;
 
                 append(kernel, 0x80000000 + phdrs[s].p_paddr + at);
-                if ( !s && at - NOTES < phdrs[SEGMENTS].p_filesz )
+                if ( starts_in_notes )
                     continue;
                 if ( kind == KASLR_RELOC_64 )
                     put64(word, get64(word) + kernel->offset);

@@ -58,7 +58,11 @@ int main(int argc, char **argv)
         printf("%lu\n", info.free_pages);
     }
     else if ( !strcmp(command, "mem_access") )
+    {
+        xc_monitor_enable(xch, domid, &port);
         print_errno(xc_set_mem_access(xch, domid, XENMEM_access_rwx, gfn, 1));
+        xc_monitor_disable(xch, domid);
+    }
     else if ( !strcmp(command, "vm_event") )
     {
         print_errno(!xc_monitor_enable(xch, domid, &port));

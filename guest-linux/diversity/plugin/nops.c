@@ -19,18 +19,30 @@
 
 static const unsigned int percent_by_heat[] = { [COLD] = 6, [WARM] = 3, [HOT] = 0 };
 
-static rtx directive(const char *format, unsigned int size)
-{
-	char text[32];
+/* By size, from 1. The assembler's .nops would have no entry in the line table. */
+static const char *const nops[MAX_SHIFT] = {
+	"nop",
+	"xchg %ax, %ax",
+	"nopl (%rax)",
+	"nopl 1(%rax)",
+	"nopl 1(%rax,%rax)",
+	"nopw 1(%rax,%rax)",
+	"nopl 256(%rax)",
+};
 
-	snprintf(text, sizeof(text), format, size);
-	return gen_rtx_ASM_INPUT_loc(VOIDmode, ggc_strdup(text), BUILTINS_LOCATION);
+static const char *const fillers[MAX_FILLER] = {
+	".skip 1, 0xcc", ".skip 2, 0xcc", ".skip 3, 0xcc", ".skip 4, 0xcc",
+};
+
+static rtx assembly(const char *text)
+{
+	return gen_rtx_ASM_INPUT_loc(VOIDmode, text, BUILTINS_LOCATION);
 }
 
 static void nop_before(rtx_insn *insn, unsigned int size)
 {
 	if (size)
-		emit_insn_before_setloc(directive(".nops %u", size), insn, INSN_LOCATION(insn));
+		emit_insn_before_setloc(assembly(nops[size - 1]), insn, INSN_LOCATION(insn));
 }
 
 /* With a chance of @percent, 1 to @most. Otherwise 0. */
@@ -70,7 +82,7 @@ void insert_tuned_nops(void)
 		if (is_gap(insn) && next_code(insn)) {
 			size = draw_size(&stream, GAP_PERCENT, MAX_FILLER);
 			if (size)
-				emit_insn_after_noloc(directive(".skip %u, 0xcc", size), insn, NULL);
+				emit_insn_after_noloc(assembly(fillers[size - 1]), insn, NULL);
 		}
 
 		must_shift |= starts_cold_part(insn);
