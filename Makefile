@@ -31,7 +31,7 @@ install-guest:
 	@scripts/install-guest "$$DESTDIR"
 
 demo:
-	@echo "From nothing on 2 cores: apt 2 min, Xen 4, the guest kernel 18, the emulator 3, the demo 2."
+	@echo "From nothing on 2 cores: apt 2 min, Xen 4, the guest kernel 15 to 25, the emulator 3, the demo 2."
 	@echo "Later runs take only the last step."
 	@$(MAKE) --no-print-directory probes
 	@PYTHONPATH=tests/lab $(PYTHON) tests/demo.py

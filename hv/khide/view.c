@@ -115,7 +115,7 @@ void khide_detach_view(struct domain *d)
     p2m_unlock(host);
 }
 
-/* Takes a plain RAM frame from the guest, and makes it read-only. */
+/* Takes a plain RAM frame from the guest. */
 static int claim_frame(struct domain *d, gfn_t gfn, struct khide_page *page)
 {
     struct p2m_domain *host = p2m_get_hostp2m(d);
@@ -137,8 +137,37 @@ static int claim_frame(struct domain *d, gfn_t gfn, struct khide_page *page)
 
     page->shadow = pg;
 
-    return p2m_set_entry(host, gfn, mfn, PAGE_ORDER_4K, p2m_ram_ro,
-                         host->default_access);
+    return 0;
+}
+
+static unsigned int shadow_order(const struct khide_extent *extent)
+{
+    unsigned int i;
+
+    if ( extent->desc.nr_pages != SUPERPAGE_PAGES )
+        return PAGE_ORDER_4K;
+
+    for ( i = 1; i < SUPERPAGE_PAGES; i++ )
+        if ( !mfn_eq(page_to_mfn(extent->pages[i].shadow),
+                     mfn_add(page_to_mfn(extent->pages[0].shadow), i)) )
+            return PAGE_ORDER_4K;
+
+    return PAGE_ORDER_2M;
+}
+
+/* p2m_set_entry() splits a run that is not aligned. */
+static int write_protect(struct domain *d, const struct khide_extent *extent)
+{
+    struct p2m_domain *host = p2m_get_hostp2m(d);
+    unsigned int i, order = shadow_order(extent);
+    int rc = 0;
+
+    for ( i = 0; !rc && i < extent->desc.nr_pages; i += 1U << order )
+        rc = p2m_set_entry(host, _gfn(extent->desc.gfn + i),
+                           page_to_mfn(extent->pages[i].shadow), order,
+                           p2m_ram_ro, host->default_access);
+
+    return rc;
 }
 
 /* Through the mirror this takes the code out of the view, too. */
@@ -202,6 +231,8 @@ int khide_map(struct domain *d, struct khide_extent *extent, bool superpage)
 
     for ( i = 0; !rc && i < nr; i++ )
         rc = claim_frame(d, gfn_add(gfn, i), &extent->pages[i]);
+
+    rc = rc ?: write_protect(d, extent);
 
     for ( i = 0; !rc && i < nr; i += 1U << order )
         rc = set_view(d, gfn_add(gfn, i), page_to_mfn(extent->pages[i].code),

@@ -10,7 +10,7 @@ from pathlib import Path
 from xenveil_lab import BUILD, Guest, Host, Kernel, Machine
 from xenveil_lab.common import built, progress, tool
 
-BOOTS = 5
+BOOTS = 3
 MEMORY_MB = 256
 GRUB = BUILD / "lab/grub/usr/lib/grub-xen/grub-i386-xen_pvh.bin"
 

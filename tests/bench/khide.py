@@ -46,6 +46,8 @@ def measure(host: Host, khide: int) -> Figures:
     guest.run(f"sleep {IDLE_SECONDS}")
     figures.exits[f"idle, {IDLE_SECONDS} s"] = exits(guest) - before
     for name, rounds in LOOPS.items():
+        # The first TCP connection draws secrets, and patches that code out for good.
+        guest.run(f"/guest-probe loop {name} 1")
         before = exits(guest)
         figures.instructions[name] = int(guest.run(f"/guest-probe loop {name} {rounds}")) / rounds
         figures.exits[name] = exits(guest) - before

@@ -75,7 +75,7 @@ def lifted_share(listing):
 
 
 def test_core_and_modules_are_diversified(modules):
-    fitting, misfit = (lifted_share(disassemble(module, "--disassemble=start")) for module in modules)
+    fitting, misfit = (lifted_share(disassemble(module, "--disassemble=init_module")) for module in modules)
     assert (fitting, misfit) == (2 / 3, 0)
     assert lifted_share(disassemble(next(GUEST.glob("lib/**/fuse.ko")))) > 0.5
     assert lifted_share(disassemble(GUEST / "vmlinux", "--disassemble=tcp_sendmsg_locked")) > 0.3
