@@ -70,8 +70,8 @@ def exercise(guest):
 def seen_by_nobody(guest):
     guest.run("insmod /dummy.ko")
     seen = guest.run(
-        f"{AS_NOBODY} 'id -u; md5sum /proc/kallsyms /sys/kernel/notes /proc/modules; wc -l </proc/kallsyms;"
-        " ls -U /sys/module/dummy/sections; dmesg; head -c 1 /dev/kmsg; true'; rmmod dummy"
+        f"{AS_NOBODY} 'id -u; md5sum /proc/kallsyms /sys/kernel/notes; wc -l </proc/kallsyms;"
+        " grep dummy /proc/modules; dmesg; head -c 1 /dev/kmsg; true'; rmmod dummy"
     )
     assert seen.startswith("65534\n")
     assert "klogctl: Operation not permitted" in seen
