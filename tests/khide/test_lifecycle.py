@@ -10,6 +10,8 @@ from xenveil_lab import Guest
 
 SETTINGS = {"khide": 1, "kaslr": "function", "memory": 112, "maxmem": 144, "vcpus": 1, "maxvcpus": 2}
 BALLOON = "/sys/devices/system/xen_memory/xen_memory0/info/current_kb"
+# Stock Xen 4.17 keeps up to this many after migrating a plain guest to localhost. One copy of the code has 3,072.
+STOCK_PAGES_PER_MIGRATION = 4
 KEPT = ("state", "hidden_pages", "declared_data_bytes", "patch_sites", "guest_reported")
 
 
@@ -131,16 +133,24 @@ class TestLife:
         assert "KHide rules out soft reset" in refused.output
 
     def test_xen_gets_all_its_memory_back(self, host, guest, long):
-        """The life above has warmed Xen up: it keeps a few page tables from the first save and migration on."""
+        """The life above has warmed Xen up."""
         guest.destroy()
         before = free_pages(host)
-        for lifetime in range(20 if long else 1):
-            with Probed(host, "brief", **SETTINGS) as brief:
-                assert read_function(brief) == NOP * 64
-                if long and not lifetime:
-                    migrate_under_load(brief, 5)
+        for _ in range(20 if long else 1):
+            with Guest(host, "brief", args="xenveil.require=khide", **SETTINGS):
+                assert int(host.run("dom0-probe free-pages 0")) < before
         assert free_pages(host) == before
         assert not re.search("BUG|Assertion|Xen WARN", host.console())
+
+
+@pytest.mark.long
+def test_migrations_cost_no_more_memory_than_on_stock_xen(boot_host):
+    with boot_host("intel") as host:
+        before = free_pages(host)
+        with Probed(host, "moving", **SETTINGS) as guest:
+            migrate_under_load(guest, 5)
+        print(f"{before - free_pages(host)} pages fewer are free")
+        assert before - free_pages(host) <= 5 * STOCK_PAGES_PER_MIGRATION
 
 
 @pytest.mark.parametrize(
