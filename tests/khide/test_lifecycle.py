@@ -10,8 +10,8 @@ from xenveil_lab import Guest
 
 SETTINGS = {"khide": 1, "kaslr": "function", "memory": 112, "maxmem": 144, "vcpus": 1, "maxvcpus": 2}
 BALLOON = "/sys/devices/system/xen_memory/xen_memory0/info/current_kb"
-# Stock Xen 4.17 keeps up to this many after migrating a plain guest to localhost. One copy of the code has 3,072.
-STOCK_PAGES_PER_MIGRATION = 4
+# In pages. Stock Xen's free memory drifts as much with plain guests, and one copy of the code has 3,072.
+DRIFT = 16
 KEPT = ("state", "hidden_pages", "declared_data_bytes", "patch_sites", "guest_reported")
 
 
@@ -139,18 +139,18 @@ class TestLife:
         for _ in range(20 if long else 1):
             with Guest(host, "brief", args="xenveil.require=khide", **SETTINGS):
                 assert int(host.run("dom0-probe free-pages 0")) < before
-        assert free_pages(host) == before
+        assert before - free_pages(host) <= DRIFT
         assert not re.search("BUG|Assertion|Xen WARN", host.console())
 
 
 @pytest.mark.long
-def test_migrations_cost_no_more_memory_than_on_stock_xen(boot_host):
+def test_migrations_leave_no_code_behind(boot_host):
     with boot_host("intel") as host:
         before = free_pages(host)
         with Probed(host, "moving", **SETTINGS) as guest:
             migrate_under_load(guest, 5)
         print(f"{before - free_pages(host)} pages fewer are free")
-        assert before - free_pages(host) <= 5 * STOCK_PAGES_PER_MIGRATION
+        assert before - free_pages(host) <= DRIFT
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ from probing import NOP, PAGE, PROBES, Probed, assert_healthy, make_disk, read_f
 from xenveil_lab import BUILD, Kernel, make_initrd
 
 SAMPLE = 64
+# A patched instruction may have its opcode outside the sample.
+MARGIN = 8
 MEMORY_MB = 128
 # Opcodes that the kernel patches without a relocation or an alternative: jumps, NOPs, LOCK, runtime constants.
 PATCHED_BYTES = set(b"\xe8\xe9\xeb\x1f\x90\xf0\xcd\xc1")
@@ -54,10 +56,11 @@ def samples_of(path, count):
                 sample
                 for start in range(0, len(code) - SAMPLE, SAMPLE)
                 if len(set(sample := code[start : start + SAMPLE])) >= 16
-                and PATCHED_BYTES.isdisjoint(sample)
+                and PATCHED_BYTES.isdisjoint(code[max(0, start - MARGIN) : start + SAMPLE + MARGIN])
                 and changed.isdisjoint(range(start, start + SAMPLE))
             ]
-    return random.Random(1).sample(found, count)
+    assert len(found) >= 5
+    return random.Random(1).sample(found, min(count, len(found)))
 
 
 @pytest.fixture(scope="module")
