@@ -10,7 +10,7 @@ from xenveil_lab import Guest
 
 SETTINGS = {"khide": 1, "kaslr": "function", "memory": 112, "maxmem": 144, "vcpus": 1, "maxvcpus": 2}
 BALLOON = "/sys/devices/system/xen_memory/xen_memory0/info/current_kb"
-# In pages. Stock Xen's free memory drifts as much with plain guests, and one copy of the code has 3,072.
+# In pages. Stock Xen's free memory drifts too when plain guests migrate. A copy of the code has 3,072.
 DRIFT = 16
 KEPT = ("state", "hidden_pages", "declared_data_bytes", "patch_sites", "guest_reported")
 
