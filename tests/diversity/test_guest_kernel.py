@@ -6,6 +6,7 @@ import re
 import subprocess
 
 import pytest
+from xenveil import kernel_file
 
 from bench.census import Census
 from probing import PROBES, PlainProbed
@@ -64,6 +65,22 @@ def modules(root, tmp_path_factory):
 def initrd(root, modules, tmp_path_factory):
     files = [PROBES / "guest-probe", PROBES / "probe.ko", root / "installed.tar", *modules]
     return make_initrd(tmp_path_factory.mktemp("initrd") / "initrd", files=files)
+
+
+def test_image_holds_the_kernel_that_was_linked():
+    assert len({kernel_file.read(GUEST / name)[0].build_id for name in ("vmlinuz", "vmlinux")}) == 1
+
+
+def test_embedded_file_is_not_served_from_the_cache(tmp_path):
+    """Two payloads of one size give the same source."""
+    (tmp_path / "piggy.S").write_text('.incbin "payload"\n')
+    command = [TOP / "scripts/compilers/gcc", "-Wp,-MMD,piggy.d", "-c", "-o", "piggy.o", "piggy.S"]
+    settings = {"PATH": "/usr/bin", "CCACHE_DIR": tmp_path / "cache", "CCACHE_DEPEND": "1"}
+    for payload in b"the first", b"the other":
+        (tmp_path / "payload").write_bytes(payload)
+        os.utime(tmp_path / "piggy.S", (0, 0))
+        subprocess.run(command, cwd=tmp_path, env=settings, check=True)
+        assert payload in (tmp_path / "piggy.o").read_bytes()
 
 
 def disassemble(path, *options):
