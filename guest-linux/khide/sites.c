@@ -2,7 +2,6 @@
 /* Lists the instructions that the kernel may patch once they are hidden. */
 
 #include <linux/slab.h>
-#include <linux/sort.h>
 #include <linux/unaligned.h>
 
 #include <asm/text-patching.h>
@@ -87,16 +86,27 @@ static void add_unsorted(struct site_list *list)
 		add(list, list->text->other_calls[i], XEN_KHIDE_SITE_call, 0);
 }
 
-static int by_offset(const void *a, const void *b)
+/* By radix: sort() took a sixth of all that KHide adds to a boot. */
+static void sort_by_offset(struct xen_khide_site *sites, struct xen_khide_site *spare, size_t nr)
 {
-	const struct xen_khide_site *left = a, *right = b;
+	for (int shift = 0; shift < 32; shift += 8) {
+		u32 starts[256] = {}, total = 0;
 
-	return (int)left->offset - (int)right->offset;
+		for (size_t i = 0; i < nr; i++)
+			starts[(u8)(sites[i].offset >> shift)]++;
+		for (int digit = 0; digit < ARRAY_SIZE(starts); digit++) {
+			total += starts[digit];
+			starts[digit] = total - starts[digit];
+		}
+		for (size_t i = 0; i < nr; i++)
+			spare[starts[(u8)(sites[i].offset >> shift)]++] = sites[i];
+		swap(sites, spare);
+	}
 }
 
 /*
  * Most sites are function entries, which come sorted. So the others are sorted
- * at the far end of the list, and merged from there towards its start.
+ * behind their room in the list, and merged from there towards its start.
  */
 struct xen_khide_site *khide_collect_sites(const struct khide_text *text, size_t *nr)
 {
@@ -104,13 +114,14 @@ struct xen_khide_site *khide_collect_sites(const struct khide_text *text, size_t
 	size_t next = 0;
 
 	add_unsorted(&others);
-	all.sites = kvmalloc_array(text->nr_fentries + others.nr, sizeof(*all.sites), GFP_KERNEL);
+	all.sites = kvmalloc_array(text->nr_fentries + 2 * others.nr, sizeof(*all.sites),
+				   GFP_KERNEL);
 	if (!all.sites)
 		return NULL;
 
 	others = (struct site_list) { text, all.sites + text->nr_fentries };
 	add_unsorted(&others);
-	sort(others.sites, others.nr, sizeof(*others.sites), by_offset, NULL);
+	sort_by_offset(others.sites, others.sites + others.nr, others.nr);
 
 	for (size_t i = 0; i < text->nr_fentries; i++) {
 		const void *fentry = (void *)text->fentries[i];
