@@ -13,7 +13,7 @@ import zlib
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-LAYERS = ("fgkaslr", "khide", "diversity")
+LAYERS = ("fgkaslr", "khide", "diversity", "lazarus", "flare")
 MAX_SIZE = 4 << 20
 OFF = "n"
 

@@ -8,12 +8,14 @@
 
 #include <linux/diversity.h>
 #include <linux/fgkaslr.h>
+#include <linux/flare.h>
 #include <linux/init.h>
 #include <linux/khide.h>
 #include <linux/printk.h>
 #include <linux/reboot.h>
 #include <linux/string.h>
 
+#include <asm/lazarus.h>
 #include <asm/setup.h>
 
 static char required[COMMAND_LINE_SIZE] __initdata;
@@ -45,7 +47,15 @@ static const char * __init remedy_for(const char *layer)
 		return khide_hides(_text) ? NULL :
 		       "boot the host into xenveil's Xen and set khide = 1";
 
-	return "this kernel has no such layer; it knows kaslr, fgkaslr, diversity and khide";
+	if (!strcmp(layer, "lazarus"))
+		return lazarus_enabled ? NULL :
+		       "it needs CONFIG_XENVEIL_LAZARUS=y, a guest that is not PV, and no lazarus=off";
+
+	if (!strcmp(layer, "flare"))
+		return flare_enabled ? NULL :
+		       "it needs CONFIG_XENVEIL_FLARE=y, a guest that is not PV, and no flare=off";
+
+	return "this kernel has no such layer; it knows kaslr, fgkaslr, diversity, khide, lazarus and flare";
 }
 
 static int __init check_required(void)

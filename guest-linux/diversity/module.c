@@ -6,17 +6,22 @@
 #include <linux/cache.h>
 #include <linux/diversity.h>
 #include <linux/module.h>
+#include <linux/xenveil.h>
 
 static bool required __ro_after_init;
 static bool exempted;
 
-bool __init diversity_require(void)
+bool diversity_in_force(void)
 {
-	required = true;
-
 	return !exempted && (IS_ENABLED(CONFIG_XENVEIL_DIVERSITY_NOPS) ||
 			     IS_ENABLED(CONFIG_XENVEIL_DIVERSITY_REGISTERS) ||
 			     IS_ENABLED(CONFIG_XENVEIL_DIVERSITY_LIFT));
+}
+
+bool __init diversity_require(void)
+{
+	required = true;
+	return diversity_in_force();
 }
 
 int diversity_check_module(const struct module *mod, bool diversified)
@@ -31,5 +36,6 @@ int diversity_check_module(const struct module *mod, bool diversified)
 		return -ENOEXEC;
 
 	exempted = true;
+	xenveil_report();
 	return 0;
 }

@@ -2,6 +2,7 @@
 /* Finds out whether Xen wants KHide, and seals the core kernel. */
 
 #include <linux/export.h>
+#include <linux/flare.h>
 #include <linux/ftrace.h>
 #include <linux/init.h>
 #include <linux/panic.h>
@@ -63,6 +64,14 @@ static int __init hide_core_text(void)
 	return khide_hide(&text);
 }
 
+/* Or their permissions in the EPT would tell them from real code. */
+static int __init hide_dummies(void)
+{
+	struct khide_text text = { .start = flare_code, .end = flare_code + PMD_SIZE };
+
+	return flare_enabled ? khide_hide(&text) : 0;
+}
+
 /* Late, so that boot-time patching is cheap; the tables are still there. */
 static int __init khide_seal(void)
 {
@@ -80,7 +89,7 @@ static int __init khide_seal(void)
 	expected = get_unaligned((u32 *)(CANARY_DATA + 4)) |
 		   (0x01010101ULL * XEN_KHIDE_SHADOW_BYTE << 32);
 
-	err = hide_core_text() ?: khide_call(XEN_KHIDE_seal, &op);
+	err = hide_core_text() ?: hide_dummies() ?: khide_call(XEN_KHIDE_seal, &op);
 	if (err == -ENOSPC)
 		panic("KHide: the kernel's code exceeds khide_memory; raise it in the guest's config");
 	if (err)

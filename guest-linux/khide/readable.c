@@ -4,6 +4,7 @@
  * output, and tells Xen for "xenveil status".
  */
 
+#include <linux/flare.h>
 #include <linux/mm.h>
 #include <linux/sizes.h>
 #include <linux/workqueue.h>
@@ -19,8 +20,12 @@ static unsigned long count_range(unsigned long addr, unsigned long end)
 		bool nx, rw;
 		pte_t *pte = lookup_address_in_pgd_attr(pgd_offset_k(addr), addr, &level, &nx, &rw);
 		unsigned long size = page_level_size(level);
+		pmd_t *pmd = lookup_pmd_address(addr);
 
-		if (pte && pte_present(*pte) && !nx && pte_exec(*pte) && !khide_hides((void *)addr))
+		if (pmd && flare_is_dummy(pmd_val(*pmd)))
+			size = PMD_SIZE;
+		else if (pte && pte_present(*pte) && !nx && pte_exec(*pte) &&
+			 !flare_is_dummy(pte_val(*pte)) && !khide_hides((void *)addr))
 			pages += size / PAGE_SIZE;
 
 		/* Stay below the last byte: the top level wraps around. */

@@ -15,6 +15,8 @@
 #define XENVEIL_LAYER_KHIDE	0x1
 #define XENVEIL_LAYER_FGKASLR	0x2
 #define XENVEIL_LAYER_DIVERSITY	0x4
+#define XENVEIL_LAYER_LAZARUS	0x8
+#define XENVEIL_LAYER_FLARE	0x10
 
 /* An empty note of this type marks an output of "xenveil randomize". */
 #define XENVEIL_NOTE_RANDOMIZED	0x78760002

@@ -7,10 +7,17 @@
 struct module;
 
 #ifdef CONFIG_XENVEIL_DIVERSITY
+bool diversity_in_force(void);
+
 /* Refuses undiversified modules from now on, and returns whether all is diversified so far. */
 bool diversity_require(void);
 int diversity_check_module(const struct module *mod, bool diversified);
 #else
+static inline bool diversity_in_force(void)
+{
+	return false;
+}
+
 static inline bool diversity_require(void)
 {
 	return false;

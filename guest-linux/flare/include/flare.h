@@ -1,0 +1,67 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* FLARE, dummy mappings around the kernel's own: the hooks that the kernel calls. */
+
+#ifndef _LINUX_FLARE_H
+#define _LINUX_FLARE_H
+
+#include <linux/types.h>
+
+struct execmem_info;
+
+#ifdef CONFIG_XENVEIL_FLARE
+
+/* Set before the kernel has page tables of its own, and never changes. */
+extern bool flare_enabled;
+
+/* The PMD_SIZE bytes behind every executable dummy. */
+extern void *flare_code;
+
+void flare_select(void);
+void flare_place_regions(unsigned long start, unsigned long end, unsigned long direct_map_size,
+			 unsigned long vmemmap_size);
+void flare_init(void);
+void flare_split_execmem(struct execmem_info *info);
+void flare_finalize(void);
+
+/* Linux clones only the entries from the direct map on, and dummies lie below it too. */
+void flare_clone_pgd(void *pgd);
+
+/* Does this page-table entry, of any level, lead only to dummies? */
+bool flare_is_dummy(unsigned long entry);
+
+/* For a new vmap area, with its guard page. May sleep. */
+int flare_make_way(unsigned long start, unsigned long size);
+void flare_unmapped(unsigned long start, unsigned long end);
+
+/* The attributes or the size of the page at @address have changed. */
+void flare_follow(unsigned long address);
+
+/* Before memory below @end_pfn is added, and after any has been added or removed. */
+int flare_grow_direct_map(unsigned long end_pfn);
+int flare_grow_vmemmap(unsigned long end_pfn);
+void flare_hotplug_end(void);
+
+#else
+
+#define flare_enabled	false
+#define flare_code	NULL
+
+static inline void flare_select(void) {}
+static inline void flare_place_regions(unsigned long start, unsigned long end,
+				       unsigned long direct_map_size,
+				       unsigned long vmemmap_size) {}
+static inline void flare_init(void) {}
+static inline void flare_split_execmem(struct execmem_info *info) {}
+static inline void flare_finalize(void) {}
+static inline void flare_clone_pgd(void *pgd) {}
+static inline bool flare_is_dummy(unsigned long entry) { return false; }
+static inline int flare_make_way(unsigned long start, unsigned long size) { return 0; }
+static inline void flare_unmapped(unsigned long start, unsigned long end) {}
+static inline void flare_follow(unsigned long address) {}
+static inline int flare_grow_direct_map(unsigned long end_pfn) { return 0; }
+static inline int flare_grow_vmemmap(unsigned long end_pfn) { return 0; }
+static inline void flare_hotplug_end(void) {}
+
+#endif
+
+#endif /* _LINUX_FLARE_H */
