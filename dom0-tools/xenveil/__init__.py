@@ -5,9 +5,15 @@ from typing import Any
 
 Report = dict[str, Any]
 
+LAYERS = ("kaslr", "fgkaslr", "diversity", "khide", "lazarus", "flare")
+
 
 class XenveilError(Exception):
     """A failure whose message names its cause and its remedy."""
+
+
+class UntestableError(XenveilError):
+    """The guest is in a state that nothing can be learnt from. The message speaks of it as "it"."""
 
 
 def printable(text: str) -> str:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from . import Report, XenveilError, layouts, printable
+from . import LAYERS, Report, XenveilError, layouts, printable
 
 # Each command imports what it needs: on a small dom0, all of it takes seconds.
 
@@ -25,6 +25,16 @@ def _status(args: argparse.Namespace) -> None:
 
     report = status.collect(args.domain)
     _print(args, report, status.render(report))
+
+
+def _audit(args: argparse.Namespace) -> None:
+    from . import audit
+
+    report = audit.collect(args.domain, args.expect)
+    _print(args, report, audit.render(report))
+    if report["failed"]:
+        sys.stdout.flush()
+        raise XenveilError(f"expected, and not shown to be in force: {', '.join(report['failed'])}")
 
 
 def _inspect(args: argparse.Namespace) -> None:
@@ -65,6 +75,13 @@ def _seed(text: str) -> bytes:
     return bytes.fromhex(digits[1].zfill(64))
 
 
+def _layers(text: str) -> list[str]:
+    names = text.replace(",", " ").split()
+    if not names or not set(names) <= set(LAYERS):
+        raise argparse.ArgumentTypeError(f"{text!a} is no list of layers; choose from {', '.join(LAYERS)}")
+    return names
+
+
 def _memory(text: str) -> int:
     if not re.fullmatch(r"[1-9]\d{0,8}", text, re.A):
         raise argparse.ArgumentTypeError("give a number of MiB")
@@ -82,6 +99,17 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("status", parents=[reporting], help="which layers are in force, and their counters")
     command.set_defaults(run=_status)
     command.add_argument("domain", nargs="?", metavar="DOMAIN", help="a guest's name or id (default: all)")
+
+    command = commands.add_parser("audit", parents=[reporting], help="test each layer from outside the guest")
+    command.set_defaults(run=_audit)
+    command.add_argument("domain", metavar="DOMAIN", help="a guest's name or id; it is paused for a moment")
+    command.add_argument(
+        "--expect",
+        type=_layers,
+        action="extend",
+        metavar="LAYER,...",
+        help="exit 1 unless these pass (default: those that the config asks for or the guest reports)",
+    )
 
     command = commands.add_parser("inspect", parents=[reading, reporting], help="what a kernel image supports")
     command.set_defaults(run=_inspect)

@@ -1,8 +1,10 @@
 # SPDX-License-Identifier: MIT
-"""The guests of this host, and what libxl keeps about them. Guests can write none of it."""
+"""The guests of this host, and what libxl keeps about them. Guests can write none of that."""
 
 import ctypes
+import functools
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from .layouts import Layout
 from .libraries import open_handle
 
 USERDATA = Path("/var/lib/xen")
+GUEST_REPORT_VERSION = "1"
+GUEST_LAYERS = ("diversity", "lazarus", "flare")
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,25 @@ class Domain:
             raise XenveilError(f"{path} is corrupt: restart the guest to have it written again")
         return content
 
+    def _build_info(self, key: str) -> Any:
+        return (self._userdata("libxl-json") or {}).get("b_info", {}).get(key)
+
+    def required_layers(self) -> set[str]:
+        """Those in xenveil.require= on the kernel command line of its config."""
+        lists = re.findall(r'(?<!\S)"?xenveil\.require="?([^\s"]*)', self._build_info("cmdline") or "")
+        return {name for names in lists for name in names.split(",")}
+
+    def guest_report(self) -> dict[str, bool]:
+        """Which layers the guest says are in force. It can write anything there, and only "on" and "off" count."""
+        store, folder = _store(), f"/local/domain/{self.id}/data/xenveil"
+        if store.read(f"{folder}/version") != GUEST_REPORT_VERSION:
+            return {}
+        said = {name: store.read(f"{folder}/{name}") for name in GUEST_LAYERS}
+        return {name: word == "on" for name, word in said.items() if word in ("on", "off")}
+
     def settings(self) -> dict[str, str]:
         """The xenveil keys of its config."""
-        extra = (self._userdata("libxl-json") or {}).get("b_info", {}).get("extra") or []
+        extra = self._build_info("extra") or []
         pairs = (item.removeprefix("xenveil.").partition("=") for item in extra if item.startswith("xenveil."))
         return {key: value for key, _, value in pairs}
 
@@ -63,8 +83,14 @@ class Xenstore:
         return [names[i].decode() for i in range(count.value)] if names else []
 
 
+@functools.cache
+def _store() -> Xenstore:
+    """One connection, however many guests there are."""
+    return Xenstore()
+
+
 def guests() -> list[Domain]:
-    store = Xenstore()
+    store = _store()
     found = []
     for domid in sorted(int(name) for name in store.children("/local/domain") if name.isdecimal()):
         name, vm = (store.read(f"/local/domain/{domid}/{key}") for key in ("name", "vm"))

@@ -15,6 +15,7 @@ VERSION = 1
 OP_SIZE = 128
 CMD_STATUS = 1
 CMD_HOST = 64
+SHADOW_BYTE = 0x90
 STATES = ("off", "waiting", "sealed")
 HOST_SUPPORT = ("ready", "no_vmx", "no_hap", "no_exec_only", "no_altp2m")
 STATUS_FIELDS = (

@@ -43,7 +43,7 @@ def collect(path: Path, memory_mb: int | None) -> Report:
             if refusal.is_damage:
                 raise
             layers[name] = _unsupported(refusal)
-    for name, bit in ("diversity", loader.LAYER_DIVERSITY), ("khide", loader.LAYER_KHIDE):
+    for name, bit in loader.DECLARED_LAYERS.items():
         missing = _unsupported(f"it needs CONFIG_XENVEIL_{name.upper()}=y")
         layers[name] = {"supported": True} if kernel.image.layers & bit else missing
     return {
@@ -75,7 +75,7 @@ def render(report: Report) -> Iterator[str]:
         "kaslr": f"yes: {entropy.BASE_TEXT} in a guest of {{memory_mb}} MiB",
         "fgkaslr": f"yes: {entropy.ORDER_TEXT}",
         "diversity": "yes, by its own word",
-        "khide": "yes",
     }
     for name, layer in report["layers"].items():
-        yield f"  {name:11}{details[name].format(**layer) if layer['supported'] else 'no: ' + layer['reason']}"
+        answer = details.get(name, "yes").format(**layer) if layer["supported"] else f"no: {layer['reason']}"
+        yield f"  {name:11}{answer}"

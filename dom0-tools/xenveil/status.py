@@ -1,9 +1,12 @@
 # SPDX-License-Identifier: MIT
-"""xenveil status: which layers are in force, from what Xen and the builder did. It never shows an address."""
+"""xenveil status: which layers are in force, from what Xen and the builder did, and the guest says.
+
+It never shows an address.
+"""
 
 from collections.abc import Iterator
 
-from . import Report, domains, entropy, printable
+from . import LAYERS, Report, domains, entropy, printable
 from .hypervisor import STATES, Hypervisor
 from .layouts import Layout
 
@@ -52,17 +55,28 @@ def _khide(status: dict[str, int], settings: dict[str, str]) -> Report:
     return report
 
 
+def layers_of(domain: domains.Domain, xen: Hypervisor) -> Report:
+    settings, layout, said = domain.settings(), domain.layout(), domain.guest_report()
+    layers = {
+        "kaslr": _kaslr(layout, settings),
+        "fgkaslr": _fgkaslr(layout, settings),
+        "khide": _khide(xen.khide_status(domain.id), settings),
+    }
+    required = domain.required_layers()
+    for name in domains.GUEST_LAYERS:
+        layers[name] = {
+            "requested": name in required,
+            "active": said.get(name, False),
+            "source": "guest",
+            "reported": name in said,
+        }
+    return {name: layers[name] for name in LAYERS}
+
+
 def collect(wanted: str | None) -> Report:
     xen = Hypervisor()
-    reports = []
-    for domain in domains.guests() if wanted is None else [domains.find(wanted)]:
-        settings, layout = domain.settings(), domain.layout()
-        layers = {
-            "kaslr": _kaslr(layout, settings),
-            "fgkaslr": _fgkaslr(layout, settings),
-            "khide": _khide(xen.khide_status(domain.id), settings),
-        }
-        reports.append({"name": domain.name, "id": domain.id, "layers": layers})
+    guests = domains.guests() if wanted is None else [domains.find(wanted)]
+    reports = [{"name": domain.name, "id": domain.id, "layers": layers_of(domain, xen)} for domain in guests]
     return {"version": REPORT_VERSION, "host": {"khide": xen.khide_support()}, "domains": reports}
 
 
@@ -93,6 +107,16 @@ def _describe_khide(layer: Report) -> Iterator[str]:
         yield f"{layer['guest_reported']['readable_executable_pages']} executable pages stay readable (guest-reported)"
 
 
+def _describe_reported(layer: Report) -> Iterator[str]:
+    if layer["reported"]:
+        yield f"{'on' if layer['active'] else _inactive(layer)} (guest-reported)"
+    else:
+        yield "not reported by the guest" + (", though the config asks for it" if layer["requested"] else "")
+
+
+DESCRIPTIONS = {"kaslr": _describe_kaslr, "fgkaslr": _describe_fgkaslr, "khide": _describe_khide}
+
+
 def render(report: Report) -> Iterator[str]:
     if note := HOST_NOTES.get(report["host"]["khide"]):
         yield f"Note: {note}."
@@ -100,6 +124,6 @@ def render(report: Report) -> Iterator[str]:
         yield "No guests are running."
     for domain in report["domains"]:
         yield f"{printable(domain['name'])} (domain {domain['id']})"
-        for name, describe in ("kaslr", _describe_kaslr), ("fgkaslr", _describe_fgkaslr), ("khide", _describe_khide):
-            for number, line in enumerate(describe(domain["layers"][name])):
-                yield f"  {'' if number else name:9}{line}"
+        for name, layer in domain["layers"].items():
+            for number, line in enumerate(DESCRIPTIONS.get(name, _describe_reported)(layer)):
+                yield f"  {'' if number else name:11}{line}"

@@ -10,6 +10,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 import images
+from headers import assert_facts
 from xenveil import hypervisor
 from xenveil import loader as binding
 from xenveil_lab import Kernel
@@ -108,17 +109,11 @@ def test_real_kernel_is_relocated_as_by_its_own_decompressor(loader, kernel):
     assert same
 
 
-def assert_facts(facts, *headers):
-    source = "".join(f'#include "{header}"\n' for header in ("stddef.h", "stdint.h", *headers))
-    source += "".join(f'_Static_assert({fact} == {value}, "{fact}");\n' for fact, value in facts.items())
-    compiled = subprocess.run("gcc -fsyntax-only -x c -".split(), input=source, text=True, capture_output=True)
-    assert compiled.stderr == ""
-
-
 def test_status_agrees_with_the_public_header():
     facts = {
         "HVMOP_khide": hypervisor.HVMOP_KHIDE,
         "XEN_KHIDE_VERSION": hypervisor.VERSION,
+        "XEN_KHIDE_SHADOW_BYTE": hypervisor.SHADOW_BYTE,
         "XEN_KHIDE_status": hypervisor.CMD_STATUS,
         "XEN_KHIDE_host": hypervisor.CMD_HOST,
         "sizeof(struct xen_khide_op)": hypervisor.OP_SIZE,
@@ -138,8 +133,7 @@ def test_binding_agrees_with_the_loaders_header():
         "KASLR_ENTRY_ADDRESS": binding.ENTRY_ADDRESS,
         "KASLR_ENTRY_SIZE": binding.ENTRY_SIZE,
         "XENVEIL_NOTE_RANDOMIZED": binding.NOTE_RANDOMIZED,
-        "XENVEIL_LAYER_KHIDE": binding.LAYER_KHIDE,
-        "XENVEIL_LAYER_DIVERSITY": binding.LAYER_DIVERSITY,
+        **{f"XENVEIL_LAYER_{name.upper()}": bit for name, bit in binding.DECLARED_LAYERS.items()},
         **{f"KASLR_{name}": value for name, value in binding.ERRORS.items()},
     }
     for structure in vars(binding).values():

@@ -1,0 +1,155 @@
+# SPDX-License-Identifier: MIT
+"""xenveil audit: tests each layer from outside, whatever the guest says of itself."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from . import LAYERS, Report, UntestableError, domains, printable, ranges, status
+from .guest_state import PAGE, GuestState
+from .hypervisor import SHADOW_BYTE, Hypervisor
+from .layouts import Layout
+from .page_tables import Reader
+from .survey import Survey
+
+REPORT_VERSION = 1
+
+Verdict = tuple[bool, str]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    survey: Survey
+    read: Reader
+    layout: Layout | None
+    khide: Report
+
+
+def _kaslr(evidence: Evidence) -> Verdict:
+    found = evidence.survey.kernel.ranges
+    if found["image"].base == ranges.STOCK_IMAGE and found["direct_map"].base == ranges.REGIONS_START:
+        return False, 'the kernel is where every one is; set kaslr = "base"'
+    return True, "the kernel is not at its link address" if found["image"].base != ranges.STOCK_IMAGE else (
+        "the memory regions have moved, and the image drew its link address"
+    )
+
+
+def _fgkaslr(evidence: Evidence) -> Verdict:
+    layout, base = evidence.layout, evidence.survey.kernel.ranges["image"].base
+    if not layout or not layout.units:
+        return False, 'the domain builder did not shuffle it; set kaslr = "function"'
+    if base != ranges.STOCK_IMAGE + layout.virtual_offset:
+        return False, "the kernel that runs is not where the domain builder put one; restart the guest"
+    return True, f"the kernel runs where the domain builder shuffled its {layout.units:,} functions"
+
+
+def _readable(evidence: Evidence, frames: Sequence[int]) -> Iterator[int]:
+    """For each page that is not hidden whole, the bytes that show."""
+    shown = (PAGE - page.count(SHADOW_BYTE) for page in evidence.read(frames) if page)
+    return filter(None, shown)
+
+
+def _khide(evidence: Evidence) -> Verdict:
+    kernel, allowed = evidence.survey.kernel, evidence.khide.get("declared_data_bytes", 0)
+    if not evidence.khide["active"]:
+        return False, "Xen hides none of its code; set khide = 1, and wait until it has booted"
+    for shown in _readable(evidence, kernel.image_code):
+        if (allowed := allowed - shown) < 0:
+            return False, "a page of the kernel's code can be read, though Xen has sealed it; restart the guest"
+    if not kernel.image_code:
+        return False, "its image has no code to hide; restart the guest"
+    others = sum(1 for _ in _readable(evidence, kernel.module_code))
+    hidden = len(kernel.image_code) + len(kernel.module_code) - others
+    return True, f"{hidden:,} executable pages read as NOPs; {others:,} in the module range, such as JIT output, do not"
+
+
+def _leaking(survey: Survey) -> list[str]:
+    return [name for name, leak in survey.leaks.items() if leak["leaked_bits"]]
+
+
+def _lazarus(evidence: Evidence) -> Verdict:
+    survey, remedy = evidence.survey, "boot xenveil's kernel without lazarus=off"
+    if survey.user_root is None:
+        return False, f"user mode runs on the kernel's page tables; {remedy}"
+    if leaking := _leaking(survey):
+        return False, f"the user page tables give away: {', '.join(leaking)}; {remedy}"
+    for name, addresses in survey.entry_addresses().items():
+        if any(map(ranges.is_randomized_range, addresses)):
+            return False, f"{name} point into a randomized range; {remedy}"
+    return True, "the user page tables, the IDT and the system-call MSRs show nothing of the layout"
+
+
+def _flare(evidence: Evidence) -> Verdict:
+    survey = evidence.survey
+    if not survey.has_dummies():
+        return False, "the kernel's page tables have no dummies; boot xenveil's kernel without flare=off"
+    if any(survey.leaks[name]["leaked_bits_by"]["presence"] for name in ("image", "modules")):
+        remedy = (
+            "audit again once no module is loading" if survey.user_root is None else "drop lazarus=off, or add pti=off"
+        )
+        return False, f"user mode can tell the kernel's pages by their presence; {remedy}"
+    return True, "dummies fill the ranges of the image and the modules"
+
+
+CHECKS: dict[str, Callable[[Evidence], Verdict]] = {
+    "kaslr": _kaslr,
+    "fgkaslr": _fgkaslr,
+    "khide": _khide,
+    "lazarus": _lazarus,
+    "flare": _flare,
+}
+
+
+def examine(evidence: Evidence) -> tuple[dict[str, Verdict], Report]:
+    survey = evidence.survey
+    page_tables = {"user_mode_runs_on": "kernel" if survey.user_root is None else "user", "ranges": survey.leaks}
+    return {name: check(evidence) for name, check in CHECKS.items()}, page_tables
+
+
+def collect(wanted: str, expected: Sequence[str] | None) -> Report:
+    domain = domains.find(wanted)
+    claims, guest = status.layers_of(domain, Hypervisor()), GuestState(domain.id)
+    if expected is None:
+        expected = [name for name in CHECKS if claims[name]["requested"] or claims[name]["active"]]
+
+    verdicts: dict[str, Verdict] = {}
+    page_tables, obstacle = None, ""
+    try:
+        with guest.paused():
+            survey = Survey(guest.cpus(), guest.read)
+        verdicts, page_tables = examine(Evidence(survey, guest.read, domain.layout(), claims["khide"]))
+    except UntestableError as error:
+        obstacle = str(error)
+
+    layers = {}
+    for name in LAYERS:
+        result, detail = (
+            "untested",
+            obstacle if name in CHECKS else "nothing outside the guest can show that a seed is secret",
+        )
+        if name in verdicts:
+            result, detail = "pass" if verdicts[name][0] else "fail", verdicts[name][1]
+        layers[name] = {"expected": name in expected, "result": result, "detail": detail}
+    failed = [name for name, layer in layers.items() if layer["expected"] and layer["result"] != "pass"]
+    return {
+        "version": REPORT_VERSION,
+        "name": domain.name,
+        "id": domain.id,
+        "failed": failed,
+        "layers": layers,
+        "page_tables": page_tables,
+    }
+
+
+def render(report: Report) -> Iterator[str]:
+    yield f"{printable(report['name'])} (domain {report['id']})"
+    for name, layer in report["layers"].items():
+        words = {"pass": "pass", "fail": "FAIL", "untested": "UNTESTED"} if layer["expected"] else {"fail": "off"}
+        yield f"  {name:11}{words.get(layer['result'], layer['result']):10}{layer['detail']}"
+    if not report["page_tables"]:
+        return
+    yield f"Bits of each position that the {report['page_tables']['user_mode_runs_on']} page tables show to user mode:"
+    yield f"  {'':11}{'leaked':>7}{'of':>7}{'presence':>10}{'page size':>11}{'NX':>7}"
+    for name, leak in report["page_tables"]["ranges"].items():
+        parts = "{presence:10.1f}{page_size:11.1f}{nx:7.1f}".format(**leak["leaked_bits_by"])
+        found = f"  found at {leak['recovered_address']}" if leak["recovered_address"] else ""
+        yield f"  {name:11}{leak['leaked_bits']:7.1f}{leak['entropy_bits']:7.1f}{parts}{found}"

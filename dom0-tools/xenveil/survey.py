@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: MIT
+"""What a guest's CPUs and page tables show at one moment."""
+
+import struct
+from collections.abc import Sequence
+from functools import cached_property
+
+from . import Report, UntestableError, leaks, ranges
+from .guest_state import Cpu
+from .page_tables import ENTRIES, PMD, PRESENT, TOP, PageTables, Reader, frame_of, index_at
+
+EFER_LONG_MODE = 1 << 10
+CR4_FIVE_LEVELS = 1 << 12
+
+
+def _roots(read: Reader, cr3: int) -> tuple[int, int | None]:
+    """PTI puts the user's root after the kernel's. They share the CPU entry area, and not the image's entry."""
+    kernel, user = frame_of(cr3) & ~1, frame_of(cr3) | 1
+    first, second = (struct.unpack(f"<{ENTRIES}Q", page or bytes(8 * ENTRIES)) for page in read([kernel, user]))
+    area, image = index_at(ranges.REGIONS_END, TOP), index_at(ranges.IMAGE_START, TOP)
+    shared = first[area] & second[area] & PRESENT and frame_of(first[area]) == frame_of(second[area])
+    return (kernel, user) if shared and frame_of(first[image]) != frame_of(second[image]) else (frame_of(cr3), None)
+
+
+class Survey:
+    """Only the constructor reads the guest, which has to stand still for that long."""
+
+    def __init__(self, cpus: Sequence[Cpu], read: Reader) -> None:
+        self._cpus = [cpu for cpu in cpus if cpu.msr_efer & EFER_LONG_MODE]
+        if not self._cpus:
+            raise UntestableError("it runs no 64-bit kernel; wait until it has booted")
+        if self._cpus[0].cr4 & CR4_FIVE_LEVELS:
+            raise UntestableError("it has five levels of page tables; boot it with no5lvl")
+        self.root, self.user_root = _roots(read, self._cpus[0].cr3)
+        self.tables = PageTables(read, [self.root] if self.user_root is None else [self.root, self.user_root])
+        frames = [self.tables.translate(self.root, cpu.idtr_base) for cpu in self._cpus]
+        self._idts = list(read(sorted({frame for frame in frames if frame is not None})))
+
+    @cached_property
+    def kernel(self) -> ranges.Kernel:
+        return ranges.Kernel.find(self.tables, self.root)
+
+    @cached_property
+    def leaks(self) -> Report:
+        return leaks.measure(self.tables, self.root, self.user_root, self.kernel.ranges)
+
+    def entry_addresses(self) -> dict[str, set[int]]:
+        """Where the CPU goes and what it reads when it leaves user mode, by name."""
+        gates = (gate for idt in self._idts if idt for gate in struct.iter_unpack("<HxxxBHIxxxx", idt))
+        return {
+            "the IDT's gates": {low | middle << 16 | high << 32 for low, kind, middle, high in gates if kind & 0x80},
+            "the system-call MSRs": {
+                each
+                for cpu in self._cpus
+                for each in (cpu.msr_lstar, cpu.msr_cstar, cpu.sysenter_eip, cpu.sysenter_esp)
+            },
+            "the descriptor tables": {
+                each for cpu in self._cpus for each in (cpu.idtr_base, cpu.gdtr_base, cpu.tr_base)
+            },
+        }
+
+    def has_dummies(self) -> bool:
+        """Outside the image, every 2 MiB of its range and of the modules' has an entry."""
+        real = self.kernel.ranges["image"].real
+        slots = range(ranges.IMAGE_START, ranges.MODULES_END, ranges.SLOT)
+        entries = [self.tables.walk(self.root, slot, PMD)[0] & PRESENT for slot in slots]
+        # The dummies repeat the holes that PTI makes in the image.
+        period = [entries[real[0] + (slot - real[0]) % len(real)] for slot in range(ENTRIES)]
+        return entries[:ENTRIES] == period and all(entries[ENTRIES:])
