@@ -6,12 +6,11 @@ import re
 import pytest
 
 from probing import NOP, Probed, assert_healthy, assert_refused, free_pages, read_function, run_workload
+from xenveil import LAYERS
 from xenveil_lab import Guest
 
 SETTINGS = {"khide": 1, "kaslr": "function", "memory": 112, "maxmem": 144, "vcpus": 1, "maxvcpus": 2}
 BALLOON = "/sys/devices/system/xen_memory/xen_memory0/info/current_kb"
-# In pages. Stock Xen's free memory drifts too when plain guests migrate. A copy of the code has 3,072.
-DRIFT = 16
 KEPT = ("state", "hidden_pages", "declared_data_bytes", "patch_sites", "guest_reported")
 
 
@@ -19,7 +18,7 @@ def assert_protected(guest):
     run_workload(guest, 2)
     assert read_function(guest) == read_function(guest, "probe_fuzz") == NOP * 64
     assert [guest.probe("jump_label", on) for on in (1, 0)] == [b"\1\1\1", b"\0\0\0"]
-    assert [layer["active"] for layer in guest.layers().values()] == [True, True, True]
+    assert [layer["active"] for layer in guest.layers().values()] == [True] * len(LAYERS)
     assert_healthy(guest)
 
 
@@ -133,13 +132,12 @@ class TestLife:
         assert "KHide rules out soft reset" in refused.output
 
     def test_xen_gets_all_its_memory_back(self, host, guest, long):
-        """The life above has warmed Xen up."""
         guest.destroy()
         before = free_pages(host)
-        for _ in range(20 if long else 1):
+        for _ in range(20 if long else 2):
             with Guest(host, "brief", args="xenveil.require=khide", **SETTINGS):
                 assert int(host.run("dom0-probe free-pages 0")) < before
-        assert before - free_pages(host) <= DRIFT
+        assert free_pages(host) == before
         assert not re.search("BUG|Assertion|Xen WARN", host.console())
 
 
@@ -149,8 +147,7 @@ def test_migrations_leave_no_code_behind(boot_host):
         before = free_pages(host)
         with Probed(host, "moving", **SETTINGS) as guest:
             migrate_under_load(guest, 5)
-        print(f"{before - free_pages(host)} pages fewer are free")
-        assert before - free_pages(host) <= DRIFT
+        assert free_pages(host) == before
 
 
 @pytest.mark.parametrize(
