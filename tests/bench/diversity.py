@@ -1,19 +1,22 @@
 # SPDX-License-Identifier: MIT
 """What the compiler plugin costs, natively, beside builds without it."""
 
+import shutil
 import tarfile
 import tempfile
-from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
 from xenveil_lab import BUILD
-from xenveil_lab.common import progress
+from xenveil_lab.common import CACHE, progress
 
 from .census import Census
 from .subjects import PLUGIN_SETTINGS, PROGRAMS, plugin_flags, shell, small_kernel
 
-ROUNDS = 15
+ROUNDS, COMPILE_ROUNDS = 15, 5
+KERNEL_FILES = ("lib/rhashtable.c", "fs/select.c", "net/ipv4/tcp_input.c", "drivers/net/tun.c")
 SETTINGS = ("plain", *PLUGIN_SETTINGS)
 
 Row = dict[str, float]
@@ -24,36 +27,60 @@ def _print(name: str, row: Row, unit: str = "{:.3f} s") -> None:
     print(f"| {name} | {unit.format(row['plain'])} | {changes} |", flush=True)
 
 
-def _measure_programs(scratch: Path) -> tuple[dict[str, Row], Row]:
+def _flags(scratch: Path, setting: str) -> list[str]:
     (scratch / "seed").write_text("1")
+    return plugin_flags(scratch / "seed", *PLUGIN_SETTINGS[setting]) if setting != "plain" else []
+
+
+def _least(rounds: int, run: Callable[[str], float]) -> Row:
+    """In turns, so that all see the same machine."""
+    times = [{setting: run(setting) for setting in SETTINGS} for _ in range(rounds)]
+    return {setting: min(each[setting] for each in times) for setting in SETTINGS}
+
+
+def _measure_compiling(scratch: Path) -> Row:
+    """Files of Linux that build outside of its tree, with the guest kernel's own flags and no cache."""
+    progress("timing the compiler (about 2 min)")
+    folder = scratch / "kernel-files"
+    folder.mkdir()
+    for name in KERNEL_FILES:
+        shutil.copy(CACHE / "linux/tree" / name, folder)
+    objects = " ".join(f"{Path(name).stem}.o" for name in KERNEL_FILES)
+
+    def compile_all(setting: str) -> float:
+        (folder / "Kbuild").write_text(f"obj-m := {objects}\nccflags-y := {' '.join(_flags(scratch, setting))}\n")
+        script = f'rm -f *.o; make -C "$HEADERS" M="$PWD" CONFIG_GCC_PLUGINS= {objects}'
+        return shell(script, folder, HEADERS=str(BUILD / "guest/headers"))
+
+    return _least(COMPILE_ROUNDS, compile_all)
+
+
+def _run(scratch: Path, program: str, script: str, setting: str) -> float:
+    return shell(script, scratch / f"{program}-{setting}", TEXT=str(scratch / "text"))
+
+
+def _measure_programs(scratch: Path) -> dict[str, Row]:
     with tarfile.open(scratch / "text", "w") as text:
         text.add(BUILD / "guest/headers/include", "include")
-    runs: dict[str, Row] = defaultdict(dict)
-    builds = dict.fromkeys(SETTINGS, 0.0)
+    runs = {}
     for program in PROGRAMS.values():
         progress(f"building {program.name} {len(SETTINGS)} times, and timing it (about 4 min)")
-        folders = {setting: scratch / f"{program.name}-{setting}" for setting in SETTINGS}
-        for setting, folder in folders.items():
-            flags = plugin_flags(scratch / "seed", *PLUGIN_SETTINGS[setting]) if setting != "plain" else []
-            builds[setting] += program.build(folder, flags)
+        for setting in SETTINGS:
+            program.build(scratch / f"{program.name}-{setting}", _flags(scratch, setting))
         for name, script in program.workloads.items():
-            row = runs[f"{program.name}, {name}"]
-            # In turns, so that all see the same machine.
-            for setting in SETTINGS * ROUNDS:
-                seconds = shell(script, folders[setting], TEXT=str(scratch / "text"))
-                row[setting] = min(row.get(setting, seconds), seconds)
-    return runs, builds
+            runs[f"{program.name}, {name}"] = _least(ROUNDS, partial(_run, scratch, program.name, script))
+    return runs
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        runs, builds = _measure_programs(Path(scratch))
-    print(f"\nCPU time, natively: the least of {ROUNDS} runs.\n")
+        runs, compiling = _measure_programs(Path(scratch)), _measure_compiling(Path(scratch))
+    print(f"\nCPU time, natively: the least of {ROUNDS} runs, or of {COMPILE_ROUNDS} for the compiler.\n")
     print("| | Without the plugin | Default | Flat 50%, all calls lifted |\n|---|--:|--:|--:|")
     for name, row in runs.items():
         _print(name, row)
     _print("Geometric mean", {setting: geometric_mean(row[setting] for row in runs.values()) for setting in SETTINGS})
-    _print("Compiling both", builds, "{:.0f} s")
+    _print(f"Compiling {len(KERNEL_FILES)} files of Linux", compiling)
 
     kernels = {setting: Census(small_kernel(setting, 1) / "vmlinux") for setting in SETTINGS}
     sizes: Row = {setting: sum(each.size for each in kernel.functions) for setting, kernel in kernels.items()}

@@ -55,14 +55,13 @@ class Program:
     # Each reads $TEXT.
     workloads: Mapping[str, str]
 
-    def build(self, folder: Path, flags: list[str]) -> float:
-        """Returns the CPU seconds of compiling it."""
+    def build(self, folder: Path, flags: list[str]) -> None:
         shutil.copytree(built(BUILD / "programs" / self.name / "source"), folder, symlinks=True)
         (folder / "cc").write_text(f'#!/bin/sh\nexec gcc "@{folder}/cc.flags" "$@"\n')
         (folder / "cc").chmod(0o755)
         (folder / "cc.flags").write_text("".join(f'"{flag}"\n' for flag in flags))
         shell(self.configure, folder, CC=str(folder / "cc"))
-        return shell(self.make, folder, CC=str(folder / "cc"))
+        shell(self.make, folder, CC=str(folder / "cc"))
 
     def test(self, folder: Path) -> None:
         shell(self.own_tests, folder, CC=str(folder / "cc"))
