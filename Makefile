@@ -26,6 +26,7 @@ test-inputs: probes
 	@scripts/install-packages test
 	@scripts/build-debian-root
 	@scripts/build-programs
+	@scripts/build-selftests
 
 install-guest:
 	@scripts/install-guest "$$DESTDIR"

@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-pytest.register_assert_rewrite("probing")
+pytest.register_assert_rewrite("headers", "probing")
 
 from probing import PROBES  # noqa: E402
 from xenveil_lab import Host, Kernel, Machine  # noqa: E402
@@ -27,15 +27,18 @@ def long(request):
 
 @pytest.fixture(scope="session")
 def boot_host(tmp_path_factory):
-    """boot_host(...) is a context manager for a Host that can start Guests with the named kernels."""
+    """boot_host(...) is a context manager for a Host that can start Guests with the named kernels.
+
+    The files go into dom0, and the extras into each guest.
+    """
 
     @contextlib.contextmanager
-    def boot(host, *, kernels=("xenveil",), files=None, **machine):
+    def boot(host, *, kernels=("xenveil",), files=None, extras=(), **machine):
         scratch = tmp_path_factory.mktemp("initrds")
         everything = {"/usr/bin/dom0-probe": PROBES / "dom0-probe", **(files or {})}
         for name in kernels:
             everything |= Kernel(name).files(
-                scratch, [PROBES / "guest-probe", PROBES / "probe.ko", *Kernel().modules("dummy")]
+                scratch, [PROBES / "guest-probe", PROBES / "probe.ko", *Kernel().modules("dummy"), *extras]
             )
         with Host(Machine(host, **machine), everything) as running:
             yield running

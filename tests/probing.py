@@ -3,6 +3,7 @@
 
 import errno
 import io
+import json
 import subprocess
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from elftools.elf.elffile import ELFFile
 from xenveil_lab import BUILD, Guest, PlainGuest
 
 PROBES = BUILD / "probes"
+SELFTESTS = sorted(BUILD.glob("selftests/[!.]*"))
 PAGE = 4096
 NOP = b"\x90"
 STOCK_TEXT = 0xFFFFFFFF81000000
@@ -100,9 +102,30 @@ def assert_healthy(guest):
     assert not complaints, complaints
 
 
+def audit(guest, options=""):
+    result = guest.host.attempt(f"xenveil audit --json {options} {guest.name} 2>/tmp/audit.err || cat /tmp/audit.err")
+    report, end = json.JSONDecoder().raw_decode(result.output) if result.output[:1] == "{" else (None, 0)
+    assert report, result.output
+    assert bool(report["failed"]) == bool(result.output[end:].strip())
+    return report
+
+
+def run_selftests(guest):
+    """The exit status of each. Emulators fail some by themselves, so compare with a control."""
+    names = [path.name for path in SELFTESTS]
+    statuses = guest.run(
+        "".join(f"timeout -s KILL 60 /{name} >/dev/null 2>&1 && echo 0 || echo $?\n" for name in names)
+    )
+    return dict(zip(names, map(int, filter(str.isdecimal, statuses.splitlines())), strict=True))
+
+
+def linked_address(name):
+    return next(int(line.split()[0], 16) for line in (BUILD / "guest/System.map").open() if line.split()[2] == name)
+
+
 def linked_bytes(name, size=64):
     """The start of a function in our vmlinux."""
-    address = next(int(line.split()[0], 16) for line in (BUILD / "guest/System.map").open() if line.split()[2] == name)
+    address = linked_address(name)
     text = ELFFile(io.BytesIO((BUILD / "guest/vmlinux").read_bytes())).get_section_by_name(".text.shuffled")
     return text.data()[address - text["sh_addr"] :][:size]
 

@@ -30,7 +30,7 @@ def _grub_disk(scratch: Path, files: dict[str, Path]) -> Path:
 @contextlib.contextmanager
 def bench_host() -> Iterator[Host]:
     with tempfile.TemporaryDirectory() as scratch:
-        files = Kernel().files(Path(scratch), [BUILD / "probes/guest-probe"])
+        files = Kernel().files(Path(scratch), [BUILD / "probes/guest-probe", *Kernel().modules("dummy")])
         files |= {"/lab/grub": built(GRUB), "/lab/grub.img": _grub_disk(Path(scratch), files)}
         with Host(Machine("intel"), {**files, "/usr/bin/dom0-probe": BUILD / "probes/dom0-probe"}) as host:
             yield host

@@ -2,17 +2,15 @@
 """What takes several builds of a small kernel to show."""
 
 import re
-import subprocess
+from collections import Counter
 
 import pytest
 
 from bench import census, survival
 from bench.subjects import small_kernel
+from probing import SELFTESTS, run_selftests
 from xenveil_lab import PlainGuest, make_initrd
 from xenveil_lab.common import CACHE
-
-SELFTESTS = ("check_initial_reg_state", "fsgsbase_restore", "ldt_gdt", "sigaltstack", "single_step_syscall")
-SELFTESTS += ("syscall_arg_fault", "syscall_nt", "sysret_rip", "mov_ss_trap", "nx_stack", "test_mremap_vdso")
 
 
 def test_scanner_ignores_nops_and_addresses_but_not_registers(tmp_path):
@@ -49,24 +47,20 @@ def test_same_seed_gives_the_same_image(tmp_path):
     assert [image == images[0] for image in images] == [True, True, False]
 
 
-def own_test_results(kernel, programs, scratch):
+def own_test_results(kernel, scratch):
     suites = sorted(path.name for path in kernel.glob("lib/**/*.ko") if path.name != "kunit.ko")
-    initrd = make_initrd(scratch / "initrd", files=[*kernel.glob("lib/**/*.ko"), *programs])
+    initrd = make_initrd(scratch / "initrd", files=[*kernel.glob("lib/**/*.ko"), *SELFTESTS])
     with PlainGuest(kernel / "vmlinuz", initrd) as guest:
         guest.run("".join(f"insmod /{name}\n" for name in ["kunit.ko", *suites]))
         results = re.findall(r"(?m)^ *((?:not )?ok) \d+ (\w+)", guest.run("cat /sys/kernel/debug/kunit/*/results"))
-        return results, [guest.attempt(f"/{program.name} >/dev/null").status for program in programs]
+        return results, {name: status for name, status in run_selftests(guest).items() if name.endswith("_64")}
 
 
 @pytest.mark.long
 def test_linuxs_own_tests_give_the_same_results(tmp_path):
-    folder = CACHE / "fetched/linux/source/tools/testing/selftests/x86"
-    for name in SELFTESTS:
-        helpers = [folder / "clang_helpers_64.S"] if name == "fsgsbase_restore" else []
-        command = ["gcc", "-O2", "-w", "-static", "-pthread", "-z", "noexecstack", "-o", tmp_path / name]
-        subprocess.run([*command, folder / f"{name}.c", *helpers], check=True)
-    programs = [tmp_path / name for name in SELFTESTS]
-    plain, diversified = (own_test_results(small_kernel(each, 1), programs, tmp_path) for each in ("plain", "default"))
-    print(f"{len(plain[0])} KUnit results; selftests exit with {plain[1]}")
+    plain, diversified = (own_test_results(small_kernel(each, 1), tmp_path) for each in ("plain", "default"))
+    kunit, selftests = plain
+    print(f"KUnit: {Counter(result for result, _ in kunit)}. Selftests: {selftests}")
     assert diversified == plain
-    assert (sum(result == "ok" for result, _ in plain[0]) > 150, plain[1].count(0) > len(SELFTESTS) / 2) == (True, True)
+    assert sum(result == "ok" for result, _ in kunit) > 150
+    assert list(selftests.values()).count(0) > len(selftests) / 2

@@ -6,10 +6,10 @@ import re
 import subprocess
 
 import pytest
-from xenveil import kernel_file
 
 from bench.census import Census
 from probing import PROBES, PlainProbed
+from xenveil import kernel_file
 from xenveil_lab import BUILD, LabError, PlainGuest, make_initrd
 from xenveil_lab.common import CACHE, TOP
 

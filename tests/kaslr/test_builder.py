@@ -102,7 +102,7 @@ def test_client_built_against_stock_libxl_can_ask(host):
 def test_off_and_zero_ask_for_nothing(host):
     with Guest(host, "off", kaslr="off", khide=0) as guest:
         assert address_of(guest, "_stext") == STOCK_TEXT
-        assert guest.layers() == {
+        assert {name: layer for name, layer in guest.layers().items() if layer["source"] != "guest"} == {
             "kaslr": {"requested": False, "active": False, "source": "builder"},
             "fgkaslr": {"requested": False, "active": False, "source": "builder"},
             "khide": {"requested": False, "active": False, "source": "xen", "state": "off"},

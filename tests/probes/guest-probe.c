@@ -204,6 +204,21 @@ static void do_kexec(char **argv)
     printf("%d\n", syscall(SYS_kexec_load, 0, 0, NULL, 0) ? errno : 0);
 }
 
+/* secret: keeps a page out of the direct map, and says so, until it is killed. */
+static void do_secret(char **argv)
+{
+    int fd = must(syscall(SYS_memfd_secret, 0));
+    char *page;
+
+    must(ftruncate(fd, PAGE));
+    page = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if ( page == MAP_FAILED )
+        err(1, "mmap");
+    printf("%d\n", ++*page);
+    fflush(stdout);
+    pause();
+}
+
 /* insmod FILE: the errno.  busybox would try again from a copy of its own. */
 static void do_insmod(char **argv)
 {
@@ -260,7 +275,7 @@ int main(int argc, char **argv)
         { "search", 2, do_search }, { "perf", 1, do_perf },
         { "bpf", 3, do_bpf }, { "kexec", 0, do_kexec },
         { "loop", 2, do_loop }, { "time-read", 1, do_time_read },
-        { "insmod", 1, do_insmod },
+        { "insmod", 1, do_insmod }, { "secret", 0, do_secret },
     };
 
     for ( size_t i = 0; i < sizeof(commands) / sizeof(*commands); i++ )

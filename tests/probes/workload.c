@@ -6,7 +6,9 @@
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -86,6 +88,30 @@ static void socket_loop(int rounds)
     close(listener);
 }
 
+static void module_loop(int rounds)
+{
+    while ( rounds-- )
+    {
+        int fd = must(open("/dummy.ko", O_RDONLY));
+
+        must(syscall(SYS_finit_module, fd, "numdummies=0", 0));
+        must(syscall(SYS_delete_module, "dummy", 0));
+        close(fd);
+    }
+}
+
+/* Each fault returns by IRET, as a system call does by SYSRET. */
+static void fault_loop(int rounds)
+{
+    static volatile char page[4096] __attribute__((aligned(4096)));
+
+    while ( rounds-- )
+    {
+        expect(!page[0]++ && page[0] == 1, "a page");
+        must(madvise((void *)page, sizeof(page), MADV_DONTNEED));
+    }
+}
+
 void run_loop(const char *name, int rounds)
 {
     if ( !strcmp(name, "syscall") )
@@ -96,6 +122,10 @@ void run_loop(const char *name, int rounds)
         file_loop(rounds);
     else if ( !strcmp(name, "socket") )
         socket_loop(rounds);
+    else if ( !strcmp(name, "module") )
+        module_loop(rounds);
+    else if ( !strcmp(name, "fault") )
+        fault_loop(rounds);
     else
         errx(2, "unknown loop %s", name);
 }

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from probing import STOCK_TEXT, address_of
+from surveying import UNPROTECTED
 from xenveil_lab import BUILD, Guest, make_initrd
 
 
@@ -18,7 +19,7 @@ class TestOnStockXen:
     def test_keys_alone_are_ignored(self, host):
         with Guest(host, "silent", kaslr="base", khide=1) as guest:
             assert address_of(guest, "_stext") == STOCK_TEXT
-            assert not any(layer["active"] for layer in guest.layers().values())
+            assert not any(layer["active"] for layer in guest.layers().values() if layer["source"] != "guest")
             assert "not xenveil's Xen" in host.run("xenveil status")
 
     @pytest.mark.parametrize(
@@ -27,13 +28,14 @@ class TestOnStockXen:
             ("kaslr", 'kaslr = "base"'),
             ("fgkaslr", 'kaslr = "function"'),
             ("khide", "khide = 1"),
+            ("lazarus", "no lazarus=off"),
+            ("flare", "no flare=off"),
             ("khdie", "no such layer"),
         ],
     )
     def test_guest_powers_off_before_init(self, host, layer, remedy):
-        guest = Guest(
-            host, layer, cmdline=f"console=hvc0 xenveil.require={layer}", kaslr="base", khide=1, on_crash="restart"
-        )
+        cmdline = f"console=hvc0 xenveil.require={layer} {UNPROTECTED}"
+        guest = Guest(host, layer, cmdline=cmdline, kaslr="base", khide=1, on_crash="restart")
         assert guest.create().status == 0
         guest.wait_until_gone()
         console = guest.console()

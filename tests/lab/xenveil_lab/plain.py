@@ -5,6 +5,7 @@ import os
 import select
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -16,13 +17,15 @@ from .host import die_with_parent
 class PlainGuest(Agent):
     """A context manager. QEMU boots a bzImage through its decompressor, and an ELF file through its PVH entry."""
 
-    def __init__(self, kernel: Path, initrd: Path, args: str = "", memory: int = 256):
+    def __init__(self, kernel: Path, initrd: Path, args: str = "", memory: int = 256, options: Sequence[str] = ()):
+        """The options are QEMU's, and override those here."""
         self.name = kernel.name
         self._console = bytearray()
         self._command = [
             *f"qemu-system-x86_64 -cpu qemu64,+rdrand -m {memory} -display none -monitor none -nic none".split(),
             *("-no-reboot", "-serial", "stdio", "-kernel", str(kernel), "-initrd", str(initrd)),
             *("-append", f"console=ttyS0 quiet panic=-1 {args}"),
+            *options,
         ]
 
     def __enter__(self) -> Self:

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Probes that show whether KHide holds. Only for the guests of the tests.
+ * Probes that show whether the layers hold. Only for the guests of the tests.
  *
  * Write "NAME HEX-ARGUMENT" to /sys/kernel/debug/probe/run and read from the
  * same descriptor: the result in hex, or "error ERRNO". probe/ram is the
@@ -29,6 +29,7 @@ static const struct {
 	PROBE(drain),
 	PROBE(warn), PROBE(core_warn), PROBE(oops), PROBE(zeropad), PROBE(fixups),
 	PROBE(jump_label), PROBE(static_call),
+	PROBE(peek), PROBE(touch), PROBE(jump), PROBE(stack), PROBE(nmis),
 };
 
 /* This domain, and the one that it shares grants with. */

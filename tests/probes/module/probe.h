@@ -39,6 +39,9 @@ probe_fn probe_rules, probe_gfn, probe_fill, probe_drain;
 probe_fn probe_warn, probe_core_warn, probe_oops, probe_zeropad, probe_fixups;
 probe_fn probe_jump_label, probe_static_call;
 
+/* mappings.c */
+probe_fn probe_peek, probe_touch, probe_jump, probe_stack, probe_nmis;
+
 /* fuzz.c */
 probe_fn probe_fuzz;
 

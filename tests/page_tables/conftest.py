@@ -1,0 +1,18 @@
+# SPDX-License-Identifier: MIT
+import pytest
+
+from probing import PROBES, SELFTESTS, Probes
+from surveying import Surveyed
+from xenveil_lab import BUILD, Kernel, make_initrd
+
+
+class ProbedOnQemu(Probes, Surveyed):
+    pass
+
+
+@pytest.fixture(scope="session")
+def boot(tmp_path_factory):
+    """boot(args, ...) is a context manager for the guest kernel on QEMU alone."""
+    files = [PROBES / "guest-probe", PROBES / "probe.ko", *Kernel().modules("dummy"), *Kernel().modules("fuse")]
+    initrd = make_initrd(tmp_path_factory.mktemp("initrd") / "initrd", files=[*files, *SELFTESTS])
+    return lambda args, **machine: ProbedOnQemu(BUILD / "guest/vmlinuz", initrd, args, **machine)

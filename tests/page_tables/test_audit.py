@@ -1,0 +1,114 @@
+# SPDX-License-Identifier: MIT
+"""xenveil audit and status, on Xen, of kernels that leak and of kernels that do not."""
+
+import json
+
+import pytest
+
+from probing import audit, layout_of
+from surveying import STOCK_PTI, UNPROTECTED
+from xenveil_lab import Guest
+
+GUEST_LAYERS = ("diversity", "lazarus", "flare")
+
+
+@pytest.fixture(scope="module")
+def host(boot_host):
+    with boot_host("amd", kernels=("xenveil", "debian-6.12")) as running:
+        yield running
+
+
+def results(report):
+    return {name: layer["result"] for name, layer in report["layers"].items()}
+
+
+@pytest.mark.parametrize(("args", "tables"), [("", "kernel"), ("pti=on", "user")])
+def test_recovers_the_base_of_debians_kernel(host, args, tables):
+    with Guest(host, "debian", "debian-6.12", args, kaslr="base", memory=256) as guest:
+        layout, report = layout_of(guest), audit(guest)
+        found = {name: leak["recovered_address"] for name, leak in report["page_tables"]["ranges"].items()}
+        assert report["page_tables"]["user_mode_runs_on"] == tables
+        assert (found["image"], found["direct_map"]) == (hex(layout.text), hex(layout.direct_map))
+        others = (None, None) if tables == "user" else (hex(layout.vmalloc), hex(layout.vmemmap))
+        assert (found["vmalloc"], found["vmemmap"]) == others
+        assert report["failed"] == []
+        assert [results(report)[name] for name in ("kaslr", "lazarus", "flare")] == ["pass", "fail", "fail"]
+        assert not any(guest.layers()[name]["reported"] for name in GUEST_LAYERS)
+
+
+class TestDefaults:
+    @pytest.fixture(scope="class")
+    def guest(self, host):
+        with Guest(host, "defaults", args="xenveil.require=lazarus,flare mitigations=off", kaslr="function") as running:
+            yield running
+
+    def test_status(self, host, guest):
+        layers = guest.layers()
+        assert layers["lazarus"] == {"requested": True, "active": True, "source": "guest", "reported": True}
+        assert [(layers[name]["requested"], layers[name]["active"]) for name in ("diversity", "flare")] == [
+            (False, True),
+            (True, True),
+        ]
+        assert "lazarus    on (guest-reported)" in host.run("xenveil status")
+
+    def test_passes_and_shows_no_address(self, host, guest):
+        shown = host.run("xenveil audit defaults")
+        assert [line.split()[1] for line in shown.splitlines()[1:7]] == "pass pass untested off pass pass".split()
+        assert "ffff" not in shown
+
+    def test_paused_guest_stays_paused(self, host, guest):
+        guest.xl("pause")
+        assert audit(guest, "--expect 'khide, diversity' --expect flare")["failed"] == ["diversity", "khide"]
+        assert "--p---" in guest.xl("list")
+        guest.xl("unpause")
+        assert guest.run("echo running") == "running"
+
+    def test_what_a_guest_writes_is_not_shown(self, host, guest):
+        folder = f"/local/domain/{guest.domid}/data/xenveil"
+        host.run(f"xenstore-write {folder}/flare \"$(printf 'on\\033[2J')\"")
+        assert "flare      not reported by the guest, though" in host.run("xenveil status")
+        host.run(f"xenstore-write {folder}/version 2")
+        assert not guest.layers()["lazarus"]["reported"]
+
+
+@pytest.mark.parametrize(
+    ("args", "failed", "words"),
+    [
+        (UNPROTECTED, ["lazarus", "flare"], "have no dummies"),
+        (STOCK_PTI.replace("flare=off", ""), ["lazarus", "flare"], "drop lazarus=off, or add pti=off"),
+    ],
+)
+def test_layer_that_is_off_fails_whatever_the_guest_says(host, args, failed, words):
+    with Guest(host, "liar", args=args) as guest:
+        assert not guest.layers()["lazarus"]["active"]
+        folder = f"/local/domain/{guest.domid}/data/xenveil"
+        host.run(f"xenstore-write {folder}/lazarus on {folder}/flare on")
+        report = audit(guest)
+        assert (report["failed"], results(report)["kaslr"]) == (failed, "fail")
+        assert words in report["layers"]["flare"]["detail"]
+
+
+def test_pv_guest_says_that_it_has_neither(host):
+    with Guest(host, "pv", type="pv") as guest:
+        assert [guest.layers()[name]["active"] for name in GUEST_LAYERS] == [True, False, False]
+        assert guest.run("dmesg | grep -c -e 'LAZARUS: off: a PV' -e 'FLARE: off: a PV'") == "2"
+        report = audit(guest, "--expect lazarus")
+        assert (report["failed"], report["page_tables"]) == (["lazarus"], None)
+        assert 'type = "pvh"' in report["layers"]["lazarus"]["detail"]
+
+
+def test_guest_that_has_not_booted_is_untested(host):
+    guest = Guest(host, "early", kaslr="base")
+    assert guest.create("-p").status == 0
+    result = host.attempt("xenveil audit --json early 2>/dev/null")
+    guest.destroy()
+    assert (result.status, results(json.loads(result.output))["kaslr"]) == (1, "untested")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [("nobody", 1, "there is no guest"), ("0", 1, "dom0 is trusted"), ("x --expect flair", 2, "choose from kaslr")],
+)
+def test_refusals(host, arguments, status, words):
+    result = host.attempt(f"xenveil audit {arguments}")
+    assert (result.status, words in result.output) == (status, True)

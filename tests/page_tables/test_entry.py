@@ -1,0 +1,60 @@
+# SPDX-License-Identifier: MIT
+"""Every way into and out of the kernel works through LAZARUS's stubs, which hold nothing of the layout."""
+
+import struct
+
+import pytest
+
+from probing import assert_healthy, linked_address, run_selftests
+from surveying import STOCK_PTI
+from xenveil.ranges import is_randomized_range
+
+BASE = 0xFFFFFFFFFF800000
+
+
+def offset_of(label):
+    return linked_address(label) - linked_address("lazarus_stubs")
+
+
+def test_linuxs_selftests_end_as_under_stock_pti(boot):
+    """QEMU's CPU is AMD's, where 32-bit programs enter by SYSCALL. test_boots.py has Intel's SYSENTER."""
+    results = {}
+    for args in STOCK_PTI, "":
+        with boot(args) as guest:
+            results[args] = run_selftests(guest)
+            assert_healthy(guest)
+    print(results[""])
+    assert results[""] == results[STOCK_PTI]
+    assert [results[""][name] for name in ("sigaltstack_32", "syscall_nt_32", "syscall_nt_64")] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("loop", "stub"), [("syscall", "lazarus_exit_sysretq"), ("fault", "lazarus_exit_iret")])
+def test_nmi_in_an_exit_stub(boot, loop, stub):
+    """It arrives after the write to CR3, so the stub leaves on the kernel's tables."""
+    with boot("", options=("-smp", "2")) as guest:
+        guest.run(
+            f"taskset -p 1 $PPID; (while taskset 2 /guest-probe loop {loop} 2000; do :; done; echo died >/run/died)"
+            " >/dev/null 2>&1 &"
+        )
+        after_cr3 = (offset_of(stub) + 3) << 32 | offset_of(stub) + 16
+        assert [struct.unpack("<III", guest.probe("nmis", after_cr3))[2] for _ in range(10)] == [1] * 10
+        assert guest.run("sleep 0.3; ls /run/died 2>/dev/null || true") == ""
+        assert_healthy(guest)
+
+
+def entry_state(guest):
+    survey = guest.survey()
+    frames = (survey.tables.translate(survey.user_root, BASE + page * 4096) for page in range(16))
+    return survey.entry_addresses()["the IDT's gates"], guest.read([frame for frame in frames if frame is not None])
+
+
+def test_idt_and_stubs_are_the_same_in_every_boot(boot):
+    states = []
+    for args in "", "mitigations=off pti=off", STOCK_PTI:
+        with boot(args) as guest:
+            states.append(entry_state(guest))
+    gates, code = states[0]
+    assert gates == {BASE + 32 * vector for vector in range(256)}
+    assert len(code) == offset_of("lazarus_gates") // 4096
+    assert states[1] == states[0]
+    assert all(map(is_randomized_range, states[2][0]))

@@ -1,0 +1,93 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* What the kernel's own page tables let it do at an address, and NMIs for the entry stubs. */
+
+#include <linux/delay.h>
+#include <linux/sched/task_stack.h>
+#include <linux/uaccess.h>
+#include <linux/unaligned.h>
+
+#include <asm/apic.h>
+#include <asm/lazarus.h>
+#include <asm/nmi.h>
+
+#include "probe.h"
+
+#define NMIS		20000
+#define NMI_TARGET	1
+
+int probe_peek(unsigned long address, u8 *result)
+{
+	return copy_from_kernel_nofault(result, (void *)address, 8) ?: 8;
+}
+
+/* Writes back what is there. */
+int probe_touch(unsigned long address, u8 *result)
+{
+	if (probe_peek(address, result) < 0)
+		return -ENXIO;
+
+	__put_kernel_nofault((void *)address, result, u8, fault);
+	return 0;
+fault:
+	return -EFAULT;
+}
+
+int probe_jump(unsigned long address, u8 *result)
+{
+	((void (*)(void))address)();
+	return 0;
+}
+
+/* Whether the bytes below, at the start of, and above the caller's stack can be read. */
+int probe_stack(unsigned long unused, u8 *result)
+{
+	char *stack = task_stack_page(current), byte;
+
+	result[0] = !copy_from_kernel_nofault(&byte, stack - 1, 1);
+	result[1] = !copy_from_kernel_nofault(&byte, stack, 1);
+	result[2] = !copy_from_kernel_nofault(&byte, stack + THREAD_SIZE, 1);
+	return 3;
+}
+
+static unsigned long watch_start, watch_size;
+static u32 taken, in_stubs, watched;
+
+static int count_nmi(unsigned int type, struct pt_regs *regs)
+{
+	in_stubs += regs->ip >= LAZARUS_BASE && regs->ip < LAZARUS_END;
+	watched += regs->ip - watch_start < watch_size;
+	/* The sender reads the other two after this one. */
+	smp_store_release(&taken, taken + 1);
+	return NMI_HANDLED;
+}
+
+/*
+ * Run on another CPU than NMI_TARGET. Counts the NMIs taken, those in a stub,
+ * and those between two offsets into the stubs, which are the halves of @range.
+ */
+int probe_nmis(unsigned long range, u8 *result)
+{
+	int err = register_nmi_handler(NMI_LOCAL, count_nmi, 0, "probe");
+
+	if (err)
+		return err;
+
+	watch_start = LAZARUS_BASE + upper_32_bits(range);
+	watch_size = lower_32_bits(range) - upper_32_bits(range);
+	for (u32 sent = 0; sent < NMIS && !watched; sent++) {
+		__apic_send_IPI_mask(cpumask_of(NMI_TARGET), NMI_VECTOR);
+		/* Pairs with count_nmi(). */
+		while (smp_load_acquire(&taken) <= sent)
+			cpu_relax();
+		usleep_range(20, 100);
+	}
+	unregister_nmi_handler(NMI_LOCAL, "probe");
+
+	put_unaligned(taken, (u32 *)result);
+	put_unaligned(in_stubs, (u32 *)result + 1);
+	put_unaligned(watched, (u32 *)result + 2);
+	taken = 0;
+	in_stubs = 0;
+	watched = 0;
+	return 12;
+}
