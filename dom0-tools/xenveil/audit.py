@@ -13,7 +13,10 @@ from .survey import Survey
 
 REPORT_VERSION = 1
 
-Verdict = tuple[bool, str]
+# Whether it passes, or None if that could not be tested, and why.
+Verdict = tuple[bool | None, str]
+
+RESULTS = {True: "pass", False: "fail", None: "untested"}
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,20 @@ class Evidence:
 
 
 def _kaslr(evidence: Evidence) -> Verdict:
-    found = evidence.survey.kernel.ranges
-    if found["image"].base == ranges.STOCK_IMAGE and found["direct_map"].base == ranges.REGIONS_START:
-        return False, 'the kernel is where every one is; set kaslr = "base"'
-    return True, "the kernel is not at its link address" if found["image"].base != ranges.STOCK_IMAGE else (
-        "the memory regions have moved, and the image drew its link address"
+    found, layout = evidence.survey.kernel.ranges, evidence.layout
+    image_moved, regions_moved = (
+        found["image"].base != ranges.STOCK_IMAGE,
+        found["direct_map"].base != ranges.REGIONS_START,
     )
+    if not image_moved and not regions_moved:
+        return False, 'the kernel is where every one is; set kaslr = "base"'
+    if not image_moved and layout and layout.virtual_offset:
+        return False, "the kernel that runs is not where the domain builder put one; restart the guest"
+    if not regions_moved and not layout:
+        return None, 'only its image is at an unusual address, and may have been linked there; set kaslr = "base"'
+    if not image_moved:
+        return True, "the memory regions have moved, and the image drew its link address"
+    return True, "the kernel is not at its link address"
 
 
 def _fgkaslr(evidence: Evidence) -> Verdict:
@@ -42,10 +53,10 @@ def _fgkaslr(evidence: Evidence) -> Verdict:
     return True, f"the kernel runs where the domain builder shuffled its {layout.units:,} functions"
 
 
-def _readable(evidence: Evidence, frames: Sequence[int]) -> Iterator[int]:
-    """For each page that is not hidden whole, the bytes that show."""
-    shown = (PAGE - page.count(SHADOW_BYTE) for page in evidence.read(frames) if page)
-    return filter(None, shown)
+def _readable(evidence: Evidence, frames: Sequence[int]) -> Iterator[int | None]:
+    """For each page that is not known to be hidden whole, the bytes that show, or None if it is not the guest's RAM."""
+    shown = (PAGE - page.count(SHADOW_BYTE) if page else None for page in evidence.read(frames))
+    return (count for count in shown if count != 0)
 
 
 def _khide(evidence: Evidence) -> Verdict:
@@ -53,6 +64,8 @@ def _khide(evidence: Evidence) -> Verdict:
     if not evidence.khide["active"]:
         return False, "Xen hides none of its code; set khide = 1, and wait until it has booted"
     for shown in _readable(evidence, kernel.image_code):
+        if shown is None:
+            return None, "a page of its kernel's code is not in its RAM; restart the guest"
         if (allowed := allowed - shown) < 0:
             return False, "a page of the kernel's code can be read, though Xen has sealed it; restart the guest"
     if not kernel.image_code:
@@ -72,6 +85,8 @@ def _lazarus(evidence: Evidence) -> Verdict:
         return False, f"user mode runs on the kernel's page tables; {remedy}"
     if leaking := _leaking(survey):
         return False, f"the user page tables give away: {', '.join(leaking)}; {remedy}"
+    if survey.shows_pages():
+        return False, f"user mode can find pages in a randomized range; {remedy}"
     for name, addresses in survey.entry_addresses().items():
         if any(map(ranges.is_randomized_range, addresses)):
             return False, f"{name} point into a randomized range; {remedy}"
@@ -99,10 +114,17 @@ CHECKS: dict[str, Callable[[Evidence], Verdict]] = {
 }
 
 
+def _verdict(check: Callable[[Evidence], Verdict], evidence: Evidence) -> Verdict:
+    try:
+        return check(evidence)
+    except UntestableError as error:
+        return None, str(error)
+
+
 def examine(evidence: Evidence) -> tuple[dict[str, Verdict], Report]:
     survey = evidence.survey
     page_tables = {"user_mode_runs_on": "kernel" if survey.user_root is None else "user", "ranges": survey.leaks}
-    return {name: check(evidence) for name, check in CHECKS.items()}, page_tables
+    return {name: _verdict(check, evidence) for name, check in CHECKS.items()}, page_tables
 
 
 def collect(wanted: str, expected: Sequence[str] | None) -> Report:
@@ -122,13 +144,9 @@ def collect(wanted: str, expected: Sequence[str] | None) -> Report:
 
     layers = {}
     for name in LAYERS:
-        result, detail = (
-            "untested",
-            obstacle if name in CHECKS else "nothing outside the guest can show that a seed is secret",
-        )
-        if name in verdicts:
-            result, detail = "pass" if verdicts[name][0] else "fail", verdicts[name][1]
-        layers[name] = {"expected": name in expected, "result": result, "detail": detail}
+        why_not = obstacle if name in CHECKS else "nothing outside the guest can show that a seed is secret"
+        passes, detail = verdicts.get(name, (None, why_not))
+        layers[name] = {"expected": name in expected, "result": RESULTS[passes], "detail": detail}
     failed = [name for name, layer in layers.items() if layer["expected"] and layer["result"] != "pass"]
     return {
         "version": REPORT_VERSION,

@@ -5,32 +5,38 @@ The prober is granted the exact look of the real thing. It may be wherever the t
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 from . import Report
-from .page_tables import PageTables
+from .page_tables import ENTRIES, PageTables
 from .ranges import Range
 from .shapes import Shapes
 
 PARTIAL_SENSES = ("presence", "page_size", "nx")
 
 
+def _marks(row: str) -> dict[str, int]:
+    """For each shape, a bit for each entry that has it. The last entry is bit 0."""
+    marks = dict.fromkeys(row, 0)
+    for bit, shape in enumerate(reversed(row)):
+        marks[shape] |= 1 << bit
+    return marks
+
+
 def look_alikes(shapes: Shapes, place: Range) -> int:
     """A bit for each shift, set where the tables look as they do at the real place. The last shift is bit 0."""
     rows = shapes.rows(place.start, place.end, place.level)
-    cells, margin, width = "".join(rows), max(0, -place.shifts.start), len(place.shifts)
+    marks, width = {row: _marks(row) for row in set(rows)}, len(place.shifts)
     by_shape: dict[str, list[int]] = {}
     for index in place.real:
-        by_shape.setdefault(cells[index], []).append(index)
+        by_shape.setdefault(rows[index // ENTRIES][index % ENTRIES], []).append(index)
 
     alike = (1 << width) - 1
     for shape, indexes in by_shape.items():
-        marked = {
-            row: "".join(["01"[each == shape] for each in row]) if shape in row else "0" * len(row) for row in set(rows)
-        }
-        marks = "0" * margin + "".join(map(marked.__getitem__, rows)) + "0" * width
+        # With room for the shifts that lead past the end.
+        cells = int.from_bytes(b"".join(marks[row].get(shape, 0).to_bytes(ENTRIES // 8) for row in rows)) << width
         for index in indexes:
-            alike &= int(marks[margin + index + place.shifts.start :][:width], 2)
+            alike &= cells >> len(rows) * ENTRIES - index - place.shifts.start
             if alike.bit_count() <= 1:
                 return alike
     return alike
@@ -43,26 +49,33 @@ def leaked_bits(alike: int, places: int) -> float:
     return round(math.log2(min(places, max(places / count, spacing, 1))), 2)
 
 
+def views(tables: PageTables, kernel_root: int, user_root: int | None, sense: str) -> Iterator[Shapes]:
+    """What user mode can probe."""
+    if user_root is not None:
+        yield Shapes(tables, user_root, sense)
+    yield Shapes(tables, kernel_root, sense, only_global=user_root is not None)
+
+
 def measure(tables: PageTables, kernel_root: int, user_root: int | None, ranges: dict[str, Range]) -> Report:
-    def views(sense: str) -> Sequence[Shapes]:
-        if user_root is None:
-            return [Shapes(tables, kernel_root, sense)]
-        return [Shapes(tables, user_root, sense), Shapes(tables, kernel_root, sense, only_global=True)]
+    def candidates(sense: str, names: list[str]) -> dict[str, int]:
+        """One view at a time, as each can take much memory."""
+        found = dict.fromkeys(names, -1)
+        for shapes in views(tables, kernel_root, user_root, sense):
+            found = {name: alike & look_alikes(shapes, ranges[name]) for name, alike in found.items()}
+        return found
 
-    def candidates(place: Range, seen: Sequence[Shapes]) -> int:
-        return look_alikes(seen[0], place) & (look_alikes(seen[1], place) if seen[1:] else -1)
+    def bits(found: dict[str, int]) -> dict[str, float]:
+        return {name: leaked_bits(alike, ranges[name].places) for name, alike in found.items()}
 
-    everything, partial = views("all"), {sense: views(sense) for sense in PARTIAL_SENSES}
+    everything = candidates("all", list(ranges))
+    leaked = bits(everything)
+    partial = {sense: bits(candidates(sense, [name for name in ranges if leaked[name]])) for sense in PARTIAL_SENSES}
     report = {}
     for name, place in ranges.items():
-        alike = candidates(place, everything)
-        bits = leaked_bits(alike, place.places)
         report[name] = {
             "entropy_bits": round(math.log2(place.places), 2),
-            "leaked_bits": bits,
-            "leaked_bits_by": {
-                sense: bits and leaked_bits(candidates(place, seen), place.places) for sense, seen in partial.items()
-            },
-            "recovered_address": f"{place.base:#x}" if alike.bit_count() == 1 else None,
+            "leaked_bits": leaked[name],
+            "leaked_bits_by": {sense: found.get(name, 0.0) for sense, found in partial.items()},
+            "recovered_address": f"{place.base:#x}" if everything[name].bit_count() == 1 else None,
         }
     return report

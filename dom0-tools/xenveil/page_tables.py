@@ -17,6 +17,8 @@ UPPER_HALF = (1 << 64) - (1 << 47)
 # A guest of 1 TiB has about 2,100 tables above the last level, with FLARE's. Its last level grows with its use.
 MAX_UPPER_TABLES = 8192
 MAX_TABLES = 65536
+# Entries that lead to a table, without repeats within one. Only the few tables of dummies have more than one each.
+MAX_LINKS = 2 * MAX_TABLES
 
 # What a walk has been allowed before its first entry.
 ALL_RIGHTS = WRITABLE | USER
@@ -50,20 +52,38 @@ class Page(NamedTuple):
     frame: int
     flags: int
 
+    @property
+    def frames(self) -> range:
+        return range(self.frame, self.frame + ENTRIES**self.level)
+
+
+def _check_limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise UntestableError(f"its kernel has over {limit:,} {what}, which is the limit; restart the guest")
+
 
 class PageTables:
+    """A table counts against the limits for each level and each set of rights it is used with, as each is work."""
+
     def __init__(self, read: Reader, roots: Sequence[int]) -> None:
         self.raw: dict[int, bytes] = {}
-        frames = set(roots)
-        for level in TOP, PUD, PMD, PTE:
-            self._copy(read, sorted(frames - self.raw.keys()), MAX_TABLES if level == PTE else MAX_UPPER_TABLES)
-            tables = {self.raw[frame][ENTRIES * 4 if level == TOP else 0 :] for frame in frames if level > PTE}
-            entries = (entry for table in tables for entry in set(memoryview(table).cast("Q")))
-            frames = {frame_of(entry) for entry in entries if is_table(entry, level)}
+        uses, count, links = {(root, ALL_RIGHTS) for root in roots}, 0, 0
+        for level in TOP, PUD, PMD:
+            self._copy(read, uses)
+            count += len(uses)
+            below: set[tuple[int, int]] = set()
+            for frame, rights in uses:
+                entries = set(memoryview(self.raw[frame]).cast("Q")[ENTRIES // 2 if level == TOP else 0 :])
+                found = [(frame_of(each), rights_after(each, rights)) for each in entries if is_table(each, level)]
+                below.update(found)
+                links += len(found)
+                _check_limit(count + len(below), MAX_TABLES if level == PMD else MAX_UPPER_TABLES, "page tables")
+                _check_limit(links, MAX_LINKS, "links between page tables")
+            uses = below
+        self._copy(read, uses)
 
-    def _copy(self, read: Reader, frames: list[int], limit: int) -> None:
-        if len(self.raw) + len(frames) > limit:
-            raise UntestableError(f"its kernel has over {limit:,} page tables, which is the limit; restart the guest")
+    def _copy(self, read: Reader, uses: set[tuple[int, int]]) -> None:
+        frames = sorted({frame for frame, _ in uses} - self.raw.keys())
         # As on the CPU, a table outside of RAM maps nothing.
         self.raw.update((frame, page or bytes(ENTRIES * 8)) for frame, page in zip(frames, read(frames), strict=True))
 

@@ -63,7 +63,7 @@ def _image(tables: PageTables, root: int) -> tuple[Range, set[int]]:
     code = (
         page for slot in kinds.values() for page in tables.pages(root, IMAGE_START + slot * SLOT) if not page.flags & NX
     )
-    return image, {page.frame + i for page in code for i in range(size_at(page.level) >> PAGE_SHIFT)}
+    return image, {frame for page in code for frame in page.frames}
 
 
 def _modules(tables: PageTables, root: int) -> tuple[Range, list[Page]]:
@@ -86,7 +86,8 @@ def _modules(tables: PageTables, root: int) -> tuple[Range, list[Page]]:
 
 def _regions(tables: PageTables, root: int) -> dict[str, Range]:
     """Dummies are read-only. The direct map comes first, and vmemmap after all of vmalloc."""
-    rows = Shapes(tables, root, "writable").rows(REGIONS_START, REGIONS_END, PUD)
+    writable = Shapes(tables, root, "writable")
+    rows = writable.rows(REGIONS_START, REGIONS_END, PUD)
     used = ((number, row) for number, row in enumerate(rows) if row.strip(ABSENT))
     real = [number * ENTRIES + i for number, row in used for i, shape in enumerate(row) if shape != ABSENT]
     if len(real) > MAX_REAL_GIB:
@@ -96,7 +97,8 @@ def _regions(tables: PageTables, root: int) -> dict[str, Range]:
 
     def is_linear(index: int) -> bool:
         start = REGIONS_START + index * GIB
-        page = next(page for slot in range(start, start + GIB, SLOT) for page in tables.pages(root, slot))
+        unused = ENTRIES - len(writable.rows(start, start + GIB, PMD)[0].lstrip(ABSENT))
+        page = next(tables.pages(root, start + unused * SLOT))
         return page.frame << PAGE_SHIFT == page.address - REGIONS_START - real[0] * GIB
 
     vmalloc = next((index for index in real if not is_linear(index)), real[0])
@@ -128,4 +130,5 @@ class Kernel:
         image, image_code = _image(tables, root)
         modules, pages = _modules(tables, root)
         ranges = {"image": image, "modules": modules, **_regions(tables, root)}
-        return cls(ranges, sorted(image_code), [page.frame for page in pages if not page.flags & NX])
+        module_code = [frame for page in pages if not page.flags & NX for frame in page.frames]
+        return cls(ranges, sorted(image_code), module_code)

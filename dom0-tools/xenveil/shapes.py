@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 
 from .page_tables import (
     ENTRIES,
-    FRAME,
     GLOBAL,
+    LARGE,
     NX,
     PRESENT,
     PTE,
@@ -32,7 +32,9 @@ SENSES: dict[str, Sense] = {
     "writable": lambda level, flags: flags & WRITABLE or None,
 }
 
-_WITHOUT_FRAMES = int.from_bytes((~FRAME % (1 << 64)).to_bytes(8, "little") * ENTRIES, "little")
+# All that matters of an entry that leads to no table.
+_SEEN = PRESENT | WRITABLE | USER | LARGE | GLOBAL | NX
+_ALL_SEEN = int.from_bytes(_SEEN.to_bytes(8, "little") * ENTRIES, "little")
 
 
 class Shapes:
@@ -45,6 +47,7 @@ class Shapes:
         self._characters: dict[Hashable, str] = {None: ABSENT}
         self._plain = {ABSENT}
         self._rows: dict[tuple[bytes, int, int], str] = {}
+        self._leaves: dict[tuple[int, int, int], str] = {}
 
     def _character(self, look: Hashable) -> str:
         return self._characters.setdefault(look, chr(len(self._characters)))
@@ -54,6 +57,11 @@ class Shapes:
             row = self._row(entry, level, rights)
             uniform = not self._sees_depth and row[0] in self._plain and row == row[0] * ENTRIES
             return row[0] if uniform else self._character(row)
+        if (key := (entry & _SEEN, level, rights)) not in self._leaves:
+            self._leaves[key] = self._leaf(*key)
+        return self._leaves[key]
+
+    def _leaf(self, entry: int, level: int, rights: int) -> str:
         if not entry & PRESENT or (self._only_global and not entry & GLOBAL):
             return self._character(("absent", level)) if self._sees_depth else ABSENT
         character = self._character(self._sense(level, rights_after(entry, rights) | entry & GLOBAL))
@@ -66,7 +74,7 @@ class Shapes:
         if (row := self._rows.get((table, level, rights))) is None:
             content = table
             if level - 1 == PTE:
-                content = (int.from_bytes(table, "little") & _WITHOUT_FRAMES).to_bytes(len(table), "little")
+                content = (int.from_bytes(table, "little") & _ALL_SEEN).to_bytes(len(table), "little")
             entries = memoryview(content).cast("Q")
             shapes = {each: self._shape(each, level - 1, rights) for each in set(entries)}
             row = self._rows[table, level, rights] = "".join(map(shapes.__getitem__, entries))

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from . import Report, UntestableError, leaks, ranges
-from .guest_state import Cpu
-from .page_tables import ENTRIES, PMD, PRESENT, TOP, PageTables, Reader, frame_of, index_at
+from .guest_state import PAGE, Cpu
+from .page_tables import ENTRIES, PMD, PRESENT, PUD, TOP, PageTables, Reader, frame_of, index_at, size_at
+from .shapes import ABSENT
 
 EFER_LONG_MODE = 1 << 10
 CR4_FIVE_LEVELS = 1 << 12
@@ -33,8 +34,13 @@ class Survey:
             raise UntestableError("it has five levels of page tables; boot it with no5lvl")
         self.root, self.user_root = _roots(read, self._cpus[0].cr3)
         self.tables = PageTables(read, [self.root] if self.user_root is None else [self.root, self.user_root])
-        frames = [self.tables.translate(self.root, cpu.idtr_base) for cpu in self._cpus]
-        self._idts = list(read(sorted({frame for frame in frames if frame is not None})))
+        self._idts = [self._idt(read, base) for base in {cpu.idtr_base for cpu in self._cpus}]
+
+    def _idt(self, read: Reader, base: int) -> bytes:
+        """Its 256 gates are as long as a page, and may start anywhere. Shorter if they cannot all be read."""
+        frames = (self.tables.translate(self.root, address) for address in range(base - base % PAGE, base + PAGE, PAGE))
+        pages = read([frame for frame in frames if frame is not None])
+        return b"".join(filter(None, pages))[base % PAGE :][:PAGE]
 
     @cached_property
     def kernel(self) -> ranges.Kernel:
@@ -46,7 +52,9 @@ class Survey:
 
     def entry_addresses(self) -> dict[str, set[int]]:
         """Where the CPU goes and what it reads when it leaves user mode, by name."""
-        gates = (gate for idt in self._idts if idt for gate in struct.iter_unpack("<HxxxBHIxxxx", idt))
+        if any(len(idt) < PAGE for idt in self._idts):
+            raise UntestableError("one of its CPUs has no IDT that can be read; audit again once they have all started")
+        gates = (gate for idt in self._idts for gate in struct.iter_unpack("<HxxxBHIxxxx", idt))
         return {
             "the IDT's gates": {low | middle << 16 | high << 32 for low, kind, middle, high in gates if kind & 0x80},
             "the system-call MSRs": {
@@ -59,11 +67,20 @@ class Survey:
             },
         }
 
+    def shows_pages(self) -> bool:
+        """Whether user mode can find anything at all in the randomized ranges."""
+        spans = (ranges.IMAGE_START, ranges.MODULES_END, PMD), (ranges.REGIONS_START, ranges.REGIONS_END, PUD)
+        return any(
+            "".join(shapes.rows(start, end, level))[: (end - start) // size_at(level)].strip(ABSENT)
+            for shapes in leaks.views(self.tables, self.root, self.user_root, "presence")
+            for start, end, level in spans
+        )
+
     def has_dummies(self) -> bool:
-        """Outside the image, every 2 MiB of its range and of the modules' has an entry."""
+        """Outside the image, every 2 MiB of its range and of the modules' has a page."""
         real = self.kernel.ranges["image"].real
         slots = range(ranges.IMAGE_START, ranges.MODULES_END, ranges.SLOT)
-        entries = [self.tables.walk(self.root, slot, PMD)[0] & PRESENT for slot in slots]
+        entries = [any(self.tables.pages(self.root, slot)) for slot in slots]
         # The dummies repeat the holes that PTI makes in the image.
         period = [entries[real[0] + (slot - real[0]) % len(real)] for slot in range(ENTRIES)]
         return entries[:ENTRIES] == period and all(entries[ENTRIES:])

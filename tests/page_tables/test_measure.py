@@ -1,16 +1,21 @@
 # SPDX-License-Identifier: MIT
 """The audit's arithmetic against a naive walk, on seeded random tables, and its limits on hostile ones."""
 
+import dataclasses
 import random
 import struct
+import time
+import tracemalloc
 
 import pytest
 
 from headers import assert_facts
 from visible_map import visible_map
-from xenveil import UntestableError, guest_state, leaks, page_tables, ranges
+from xenveil import UntestableError, audit, guest_state, leaks, page_tables, ranges
 from xenveil.guest_state import Cpu
-from xenveil.page_tables import GLOBAL, LARGE, NX, PMD, PRESENT, USER, WRITABLE, PageTables
+from xenveil.layouts import Layout
+from xenveil.page_tables import GLOBAL, LARGE, NX, PMD, PRESENT, PTE, PUD, TOP, USER, WRITABLE, PageTables, index_at
+from xenveil.ranges import GIB, IMAGE_START, MODULES_END, MODULES_START, REGIONS_END, REGIONS_START, SLOT, STOCK_IMAGE
 from xenveil.shapes import Shapes
 from xenveil.survey import Survey
 from xenveil_lab import BUILD
@@ -45,8 +50,8 @@ def test_look_alikes_are_those_of_a_naive_walk(seed):
     draw = random.Random(seed)
     read, first, size = reader(random_image(draw)), draw.randrange(490), draw.randint(1, 20)
     place = ranges.Range(
-        ranges.IMAGE_START,
-        ranges.MODULES_START,
+        IMAGE_START,
+        MODULES_START,
         PMD,
         [*range(first, first + size)],
         range(-first, 513 - first - size),
@@ -61,7 +66,7 @@ def test_look_alikes_are_those_of_a_naive_walk(seed):
     }.items():
         pages = [None] * 512 * 512
         for run in runs:
-            start, end = ((address - ranges.IMAGE_START) >> 12 for address in run[:2])
+            start, end = ((address - IMAGE_START) >> 12 for address in run[:2])
             pages[start:end] = [tuple(run[fields])] * (end - start)
         slots = [hash(tuple(pages[slot * 512 : slot * 512 + 512])) for slot in range(512)]
         expected = "".join("01"[slots[first + shift :][:size] == slots[first:][:size]] for shift in place.shifts)
@@ -83,13 +88,13 @@ def test_bits(alike, places, bits):
     assert leaks.leaked_bits(int(alike, 2), places) == bits
 
 
+def cpu(**registers):
+    usual = {"cr3": ROOT << 12, "msr_efer": LONG_MODE, "idtr_base": REGIONS_END}
+    return Cpu(**dict.fromkeys(guest_state.CPU_FIELDS, 0) | usual | registers)
+
+
 def examine(read):
-    cpu = dict.fromkeys(guest_state.CPU_FIELDS, 0) | {
-        "cr3": ROOT << 12,
-        "msr_efer": LONG_MODE,
-        "idtr_base": ranges.REGIONS_END,
-    }
-    survey = Survey([Cpu(**cpu)], read)
+    survey = Survey([cpu()], read)
     return survey.entry_addresses(), survey.leaks, survey.has_dummies()
 
 
@@ -112,6 +117,223 @@ def test_endless_tables_are_refused_at_the_limit():
     with pytest.raises(UntestableError, match="over 8,192 page tables"):
         examine(read)
     assert len(asked) <= page_tables.MAX_UPPER_TABLES
+
+
+CODE, DATA, READ_ONLY = PRESENT, PRESENT | WRITABLE | NX, PRESENT | NX
+STUBS, IDT, TEXT, DUMMY = 0xFFFFFFFFFF800000, 8, 4096, 8192
+NOPS = [0x9090909090909090] * 512
+
+
+class Linux:
+    """The least that passes for its tables, with LAZARUS and KHide. The image is a slot of code and one of data."""
+
+    def __init__(self, image=STOCK_IMAGE + 64 * SLOT, direct_map=REGIONS_START + 5 * GIB):
+        self.image, self.direct_map, self.vmalloc = image, direct_map, direct_map + (9 << 40)
+        self.memory = {ROOT: [0] * 512, ROOT + 1: [0] * 512, TEXT + 512: [0] * 512}
+        self.memory |= dict.fromkeys([*range(TEXT, TEXT + 512), DUMMY], NOPS)
+        self._free = 1 << 20
+        self.set(IMAGE_START, PUD, table_entry(TEXT + 512))
+        self.set(image, PMD, TEXT << 12 | CODE | LARGE)
+        self.set(image + SLOT, PMD, TEXT + 512 << 12 | DATA | LARGE)
+        self.set(direct_map, PMD, DATA | LARGE)
+        for address in self.vmalloc, self.vmalloc + (33 << 40):
+            self.set(address, PTE, 99 << 12 | DATA)
+        for page in 0, 1:
+            self.set(REGIONS_END + page * 4096, PTE, IDT + page << 12 | READ_ONLY)
+        self.set_gates(STUBS)
+        self.set(REGIONS_END, TOP, self.memory[ROOT][index_at(REGIONS_END, TOP)], ROOT + 1)
+
+    def table(self, entries):
+        self._free += 1
+        self.memory[self._free] = entries
+        return table_entry(self._free)
+
+    def set(self, address, level, entry, table=ROOT):
+        for above in range(TOP, level, -1):
+            entries, index = self.memory[table], index_at(address, above)
+            entries[index] = entries[index] or self.table([0] * 512)
+            table = page_tables.frame_of(entries[index])
+        self.memory[table][index_at(address, level)] = entry
+
+    def set_gates(self, target, first_word=0):
+        gate = [target & 0xFFFF | 0x8E << 40 | (target >> 16 & 0xFFFF) << 48, target >> 32]
+        words = [0] * first_word + gate * 256 + [0] * (512 - first_word)
+        self.memory |= {IDT: words[:512], IDT + 1: words[512:]}
+
+    def add_dummies(self, page):
+        dummies = self.table([page] * 512)
+        for slot in range(IMAGE_START, MODULES_END, SLOT):
+            if not 0 <= slot - self.image < 2 * SLOT:
+                self.set(slot, PMD, dummies)
+
+    def drop_pti(self):
+        del self.memory[ROOT + 1]
+
+    def audit(self, layout=None, **registers):
+        read = reader(self.memory)
+        evidence = audit.Evidence(Survey([cpu(**registers)], read), read, layout, {"active": True})
+        return audit.examine(evidence)
+
+    def result(self, layer, **options):
+        return self.audit(**options)[0][layer][0]
+
+
+def test_generated_kernel_passes_with_its_layers_and_is_found_without():
+    linux = Linux()
+    assert [linux.result(layer) for layer in ("kaslr", "khide", "lazarus", "flare")] == [True, True, True, False]
+    linux.drop_pti()
+    found = linux.audit()[1]["ranges"]
+    assert [found[name]["recovered_address"] for name in ("image", "direct_map")] == [
+        hex(linux.image),
+        hex(linux.direct_map),
+    ]
+    assert linux.result("lazarus") is False
+
+
+def test_kaslr_does_not_pass_for_another_link_address():
+    """CONFIG_PHYSICAL_START moves the image too, to the same place in every boot."""
+    linux, layout = Linux(STOCK_IMAGE + 8 * SLOT, REGIONS_START), Layout("base", 8 * SLOT, 400, 40, "")
+    assert [linux.result("kaslr", layout=each) for each in (None, layout)] == [None, True]
+    assert Linux(STOCK_IMAGE, REGIONS_START).result("kaslr", layout=layout) is False
+
+
+def test_kaslr_does_not_pass_for_an_image_that_should_have_moved():
+    linux, layout = Linux(STOCK_IMAGE), Layout("base", 0, 400, 40, "")
+    moved = dataclasses.replace(layout, virtual_offset=SLOT)
+    assert [linux.result("kaslr", layout=each) for each in (None, layout, moved)] == [True, True, False]
+
+
+def test_code_that_dom0_cannot_map_does_not_count_as_hidden():
+    linux = Linux()
+    linux.set(MODULES_START, PTE, 77 << 12 | CODE)
+    assert linux.audit()[0]["khide"][1].startswith("512 executable pages read as NOPs; 1 in")
+    del linux.memory[TEXT + 9]
+    assert linux.result("khide") is None
+
+
+def test_large_page_of_module_code_counts_whole():
+    linux = Linux()
+    linux.set(MODULES_START, PMD, DUMMY << 12 | CODE | LARGE)
+    linux.memory |= {DUMMY + page: [1] * 512 for page in range(1, 512)}
+    assert linux.audit()[0]["khide"][1].startswith("513 executable pages read as NOPs; 511 in")
+
+
+@pytest.mark.parametrize("first_word", [0, 1, 511])
+def test_gates_are_read_where_the_idt_is(first_word):
+    linux = Linux()
+    for target, passes in (STUBS, True), (linux.image, False):
+        linux.set_gates(target, first_word)
+        assert linux.result("lazarus", idtr_base=REGIONS_END + 8 * first_word) is passes
+
+
+@pytest.mark.parametrize("address", [0, 1 << 63, REGIONS_END + 4097, REGIONS_END + SLOT, (1 << 64) - 1])
+def test_lazarus_does_not_pass_without_its_idt(address):
+    assert Linux().result("lazarus", idtr_base=address) is None
+
+
+@pytest.mark.parametrize("offset", [-GIB, GIB, 70 << 40])
+@pytest.mark.parametrize("root", [ROOT, ROOT + 1], ids=["global", "user"])
+def test_lazarus_does_not_pass_with_a_page_beside_the_real_ones(root, offset):
+    linux = Linux()
+    linux.set(linux.direct_map + offset, PTE, READ_ONLY | GLOBAL, root)
+    assert linux.result("lazarus") is False
+
+
+@pytest.mark.parametrize("pti", [True, False])
+def test_empty_tables_are_no_dummies(pti):
+    for page, passes in (DUMMY << 12 | CODE, True), (0, False):
+        linux = Linux()
+        linux.add_dummies(page)
+        if not pti:
+            linux.drop_pti()
+        assert linux.result("flare") is passes
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_damaged_kernel_gets_a_report_or_a_refusal(seed):
+    draw, linux = random.Random(seed), Linux()
+    tables = [frame for frame, words in linux.memory.items() if words is not NOPS]
+    for entries in map(linux.memory.get, draw.choices(tables, k=draw.randint(1, 4))):
+        index = draw.choice([draw.randrange(512), *(i for i, entry in enumerate(entries) if entry)])
+        entries[index] = draw.choice(
+            [
+                entries[index] ^ 1 << draw.choice([0, 1, 2, 7, 8, 12, 51, 63]),
+                draw.choice(tables) << 12 | draw.getrandbits(9) | PRESENT,
+                draw.getrandbits(64),
+            ]
+        )
+    registers = {draw.choice(list(guest_state.CPU_FIELDS)): draw.getrandbits(64)} if seed % 3 == 0 else {}
+    try:
+        verdicts, _ = linux.audit(**registers)
+    except UntestableError as refusal:
+        assert "; " in str(refusal)
+    else:
+        assert verdicts.keys() == audit.CHECKS.keys()
+
+
+def test_too_many_tables_are_refused_before_they_are_listed():
+    def read(frames):
+        for frame in frames:
+            count = 2 if frame == ROOT else 512
+            yield struct.pack("<512Q", *[0] * (512 - count), *(table_entry(frame * 512 + i) for i in range(count)))
+
+    tracemalloc.start()
+    try:
+        with pytest.raises(UntestableError, match="over 65,536 page tables"):
+            PageTables(read, [ROOT])
+        assert tracemalloc.get_traced_memory()[1] < 32 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def tables_shared_by_all(linux):
+    last = [linux.table([READ_ONLY | i % 2 * GLOBAL] * i + [0] * (512 - i)) for i in range(512)]
+    for i in range(2000):
+        linux.set(linux.vmalloc + (1 + i) * GIB, PUD, linux.table([*last[:511], i << 21 | READ_ONLY | LARGE]))
+
+
+def tables_with_every_right(linux):
+    for i in range(2000):
+        entry = linux.table([i << 21 | READ_ONLY | LARGE] * 512)
+        for j in range(8):
+            linux.set(linux.vmalloc + (1 + 8 * i + j) * GIB, PUD, entry ^ (j & 3) << 1 | j >> 2 << 63)
+
+
+@pytest.mark.parametrize("spoil", [tables_shared_by_all, tables_with_every_right])
+def test_few_tables_with_many_ways_through_them_are_refused(spoil):
+    linux = Linux()
+    spoil(linux)
+    with pytest.raises(UntestableError, match="which is the limit"):
+        linux.audit()
+
+
+def sparse_direct_map(linux):
+    empty = [linux.table([0] * 512)] * 511
+    for i in range(1, 2000):
+        linux.set(linux.direct_map + i * GIB, PUD, linux.table([*empty, (i + 1) * GIB - SLOT | DATA | LARGE]))
+
+
+def largest_direct_map(linux):
+    for i in range(1, ranges.MAX_REAL_GIB - 2):
+        linux.set(linux.direct_map + i * GIB, PUD, i * GIB | DATA | LARGE)
+
+
+def many_shapes_twice(linux):
+    for i in range(3000):
+        pages = [DATA | LARGE | (i >> bit & 1) * GLOBAL for bit in range(12)] + [0] * 500
+        entry = linux.table(pages)
+        linux.set(linux.vmalloc + i * GIB, PUD, entry)
+        linux.set(linux.vmalloc + (3000 + i) * GIB, PUD, entry ^ WRITABLE)
+
+
+@pytest.mark.parametrize("spoil", [sparse_direct_map, largest_direct_map, many_shapes_twice])
+def test_odd_tables_within_the_limits_take_seconds(spoil):
+    linux = Linux()
+    spoil(linux)
+    linux.drop_pti()
+    start = time.process_time()
+    linux.audit()
+    assert time.process_time() - start < 10
 
 
 def test_registers_agree_with_xens_header():
