@@ -15,8 +15,9 @@ STOCK_IMAGE = 0xFFFFFFFF81000000
 SLOT, GIB = size_at(PMD), size_at(PUD)
 VMALLOC_SIZE = 32 << 40
 MODULE_OFFSETS = 1024
-# A third of what is left by vmalloc, and by a direct map and a vmemmap of 1 TiB each.
-REGION_PLACES = (REGIONS_END - REGIONS_START - VMALLOC_SIZE - (2 << 40)) // 3 // GIB
+# A third of what is left by vmalloc, and by a direct map and a vmemmap of 1 TiB each, with 10 TiB for memory
+# hotplug. With more, a kernel that has that padding would seem to leak.
+REGION_PLACES = (REGIONS_END - REGIONS_START - VMALLOC_SIZE - (12 << 40)) // 3 // GIB
 MAX_REAL_GIB = 8192
 
 
