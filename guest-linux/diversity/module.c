@@ -13,9 +13,7 @@ static bool exempted;
 
 bool diversity_in_force(void)
 {
-	return !exempted && (IS_ENABLED(CONFIG_XENVEIL_DIVERSITY_NOPS) ||
-			     IS_ENABLED(CONFIG_XENVEIL_DIVERSITY_REGISTERS) ||
-			     IS_ENABLED(CONFIG_XENVEIL_DIVERSITY_LIFT));
+	return DIVERSIFIED && !exempted;
 }
 
 bool __init diversity_require(void)
