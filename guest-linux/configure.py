@@ -13,7 +13,8 @@ import zlib
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-LAYERS = ("fgkaslr", "khide", "diversity", "lazarus", "flare")
+LAYERS = {name: HERE / name for name in ("fgkaslr", "khide", "diversity", "lazarus", "flare")}
+LAYERS["adelie"] = HERE.parent / "driver-domain/adelie"
 MAX_SIZE = 4 << 20
 OFF = "n"
 
@@ -63,9 +64,9 @@ def read(path: Path) -> Options:
 
 def needs(own: Options) -> Options:
     found = read(HERE / "core/config")
-    for layer in LAYERS:
+    for layer, folder in LAYERS.items():
         if own.get(f"CONFIG_XENVEIL_{layer.upper()}") != OFF:
-            found |= read(HERE / layer / "config")
+            found |= read(folder / "config")
     return found
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 Report = dict[str, Any]
 
-LAYERS = ("kaslr", "fgkaslr", "diversity", "khide", "lazarus", "flare")
+LAYERS = ("kaslr", "fgkaslr", "diversity", "khide", "lazarus", "flare", "adelie")
 
 
 class XenveilError(Exception):

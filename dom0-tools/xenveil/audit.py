@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """xenveil audit: tests each layer from outside, whatever the guest says of itself."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from .page_tables import Reader
 from .survey import Survey
 
 REPORT_VERSION = 1
+MAX_WAIT_MS = 10_000
 
 # Whether it passes, or None if that could not be tested, and why.
 Verdict = tuple[bool | None, str]
@@ -25,6 +27,8 @@ class Evidence:
     read: Reader
     layout: Layout | None
     khide: Report
+    adelie: Report
+    survey_again: Callable[[], Survey]
 
 
 def _kaslr(evidence: Evidence) -> Verdict:
@@ -105,12 +109,31 @@ def _flare(evidence: Evidence) -> Verdict:
     return True, "dummies fill the ranges of the image and the modules"
 
 
+def _adelie(evidence: Evidence) -> Verdict:
+    vmalloc = evidence.survey.kernel.ranges["vmalloc"].base
+    before = evidence.survey.aliases(vmalloc)
+    if not before:
+        if not evidence.adelie.get("modules") and evidence.adelie.get("active"):
+            return None, "it has loaded no module"
+        return False, "no module's code runs away from its home; boot xenveil's kernel, with its modules"
+
+    # The guest's word decides only how long it gets.
+    wait = min(2 * evidence.adelie.get("period_ms", 0) + 200, MAX_WAIT_MS)
+    time.sleep(wait / 1000)
+    after = evidence.survey_again().aliases(vmalloc)
+    still = sum(after.get(frame) == address for frame, address in before.items())
+    if still or not after.keys() & before.keys():
+        return False, f"module code has not moved in {wait:,} ms; set adelie.period_ms to between 1 and 4,000"
+    return True, f"{len(after.keys() & before.keys()):,} pages of module code have left their addresses"
+
+
 CHECKS: dict[str, Callable[[Evidence], Verdict]] = {
     "kaslr": _kaslr,
     "fgkaslr": _fgkaslr,
     "khide": _khide,
     "lazarus": _lazarus,
     "flare": _flare,
+    "adelie": _adelie,
 }
 
 
@@ -132,13 +155,18 @@ def collect(wanted: str, expected: Sequence[str] | None) -> Report:
     claims, guest = status.layers_of(domain, Hypervisor()), GuestState(domain.id)
     if expected is None:
         expected = [name for name in CHECKS if claims[name]["requested"] or claims[name]["active"]]
+        if "adelie" in expected and claims["adelie"]["active"] and not claims["adelie"]["modules"]:
+            expected.remove("adelie")
+
+    def survey() -> Survey:
+        with guest.paused():
+            return Survey(guest.cpus(), guest.read)
 
     verdicts: dict[str, Verdict] = {}
     page_tables, obstacle = None, ""
     try:
-        with guest.paused():
-            survey = Survey(guest.cpus(), guest.read)
-        verdicts, page_tables = examine(Evidence(survey, guest.read, domain.layout(), claims["khide"]))
+        evidence = Evidence(survey(), guest.read, domain.layout(), claims["khide"], claims["adelie"], survey)
+        verdicts, page_tables = examine(evidence)
     except UntestableError as error:
         obstacle = str(error)
 

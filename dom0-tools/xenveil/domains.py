@@ -15,7 +15,8 @@ from .libraries import open_handle
 
 USERDATA = Path("/var/lib/xen")
 GUEST_REPORT_VERSION = "1"
-GUEST_LAYERS = ("diversity", "lazarus", "flare")
+GUEST_LAYERS = ("diversity", "lazarus", "flare", "adelie")
+MAX_MODULE_PARTS = 256
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,13 @@ class Domain:
             return {}
         said = {name: store.read(f"{folder}/{name}") for name in GUEST_LAYERS}
         return {name: word == "on" for name, word in said.items() if word in ("on", "off")}
+
+    def module_report(self) -> str:
+        """The guest's /proc/adelie, or whatever it has written instead."""
+        store, stem = _store(), f"/local/domain/{self.id}/data/xenveil/adelie"
+        parts = store.read(f"{stem}-parts") or ""
+        count = min(int(parts), MAX_MODULE_PARTS) if re.fullmatch("[0-9]{1,9}", parts) else 0
+        return "".join(store.read(f"{stem}-{number}") or "" for number in range(count))
 
     def settings(self) -> dict[str, str]:
         """The xenveil keys of its config."""

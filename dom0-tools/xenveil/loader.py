@@ -18,7 +18,7 @@ ENTRY_ADDRESS = 0x1000000
 ENTRY_SIZE = 0x7000
 NOTE_NAME = b"xenveil"
 NOTE_RANDOMIZED = 0x78760002
-DECLARED_LAYERS = {"diversity": 4, "khide": 1, "lazarus": 8, "flare": 16}
+DECLARED_LAYERS = {"diversity": 4, "khide": 1, "lazarus": 8, "flare": 16, "adelie": 32}
 ERRORS = {"NOT_BZIMAGE": 2, "TRUNCATED": 4, "CORRUPT": 5, "BAD_RELOCATIONS": 8, "BOMB": 12, "BAD_PLAN": 16}
 
 

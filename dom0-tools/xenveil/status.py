@@ -6,7 +6,7 @@ It never shows an address.
 
 from collections.abc import Iterator
 
-from . import LAYERS, Report, domains, entropy, printable
+from . import LAYERS, Report, domains, entropy, moving_modules, printable
 from .hypervisor import STATES, Hypervisor
 from .layouts import Layout
 
@@ -70,6 +70,7 @@ def layers_of(domain: domains.Domain, xen: Hypervisor) -> Report:
             "source": "guest",
             "reported": name in said,
         }
+    layers["adelie"] |= moving_modules.parse(domain.module_report() if "adelie" in said else "")
     return {name: layers[name] for name in LAYERS}
 
 
@@ -114,7 +115,17 @@ def _describe_reported(layer: Report) -> Iterator[str]:
         yield "not reported by the guest" + (", though the config asks for it" if layer["requested"] else "")
 
 
-DESCRIPTIONS = {"kaslr": _describe_kaslr, "fgkaslr": _describe_fgkaslr, "khide": _describe_khide}
+def _describe_adelie(layer: Report) -> Iterator[str]:
+    yield from _describe_reported(layer)
+    yield from moving_modules.describe(layer)
+
+
+DESCRIPTIONS = {
+    "kaslr": _describe_kaslr,
+    "fgkaslr": _describe_fgkaslr,
+    "khide": _describe_khide,
+    "adelie": _describe_adelie,
+}
 
 
 def render(report: Report) -> Iterator[str]:

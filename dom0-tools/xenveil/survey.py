@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from functools import cached_property
 
-from . import Report, UntestableError, leaks, ranges
+from . import Report, UntestableError, aliases, leaks, ranges
 from .guest_state import PAGE, Cpu
 from .page_tables import ENTRIES, PMD, PRESENT, PUD, TOP, PageTables, Reader, frame_of, index_at, size_at
 from .shapes import ABSENT
@@ -49,6 +49,9 @@ class Survey:
     @cached_property
     def leaks(self) -> Report:
         return leaks.measure(self.tables, self.root, self.user_root, self.kernel.ranges)
+
+    def aliases(self, vmalloc: int) -> dict[int, int]:
+        return aliases.find(self.tables, self.root, vmalloc)
 
     def entry_addresses(self) -> dict[str, set[int]]:
         """Where the CPU goes and what it reads when it leaves user mode, by name."""

@@ -3,9 +3,11 @@
 
 #define pr_fmt(fmt) "xenveil: " fmt
 
+#include <linux/adelie.h>
 #include <linux/diversity.h>
 #include <linux/flare.h>
 #include <linux/init.h>
+#include <linux/seq_buf.h>
 #include <linux/workqueue.h>
 #include <linux/xenveil.h>
 
@@ -16,11 +18,42 @@
 #define FOLDER	"data/xenveil"
 #define VERSION	"1"
 
+/* xenstore's default quota for a value. */
+#define MAX_VALUE	2048
+#define REFRESH		(5 * HZ)
+
 static bool connected;
+
+static void report(struct work_struct *work);
+static DECLARE_DELAYED_WORK(report_work, report);
 
 static int write_layer(const char *name, bool active)
 {
 	return xenbus_write(XBT_NIL, FOLDER, name, active ? "on" : "off");
+}
+
+/* The text of /proc/adelie, in parts. Its counters keep changing while there are modules. */
+static int write_modules(void)
+{
+	static char buffer[MAX_VALUE];
+	unsigned int next = 0, parts = 0, modules = 0;
+	struct seq_buf text;
+	char key[24];
+	int err = 0;
+
+	for (; !err; parts++) {
+		seq_buf_init(&text, buffer, sizeof(buffer));
+		modules += adelie_describe(&text, &next);
+		if (!seq_buf_used(&text))
+			break;
+		snprintf(key, sizeof(key), "adelie-%u", parts);
+		err = xenbus_write(XBT_NIL, FOLDER, key, seq_buf_str(&text));
+	}
+
+	if (modules && adelie_in_force())
+		queue_delayed_work(system_freezable_wq, &report_work, REFRESH);
+
+	return err ?: xenbus_printf(XBT_NIL, FOLDER, "adelie-parts", "%u", parts);
 }
 
 static void report(struct work_struct *work)
@@ -29,18 +62,17 @@ static void report(struct work_struct *work)
 	int err = write_layer("diversity", diversity_in_force()) ?:
 		  write_layer("lazarus", lazarus_enabled) ?:
 		  write_layer("flare", flare_enabled) ?:
+		  write_layer("adelie", adelie_in_force()) ?: write_modules() ?:
 		  xenbus_write(XBT_NIL, FOLDER, "version", VERSION);
 
 	if (err)
-		pr_warn("cannot write to xenstore (%d)\n", err);
+		pr_warn_ratelimited("cannot write to xenstore (%d)\n", err);
 }
-
-static DECLARE_WORK(report_work, report);
 
 void xenveil_report(void)
 {
 	if (READ_ONCE(connected))
-		schedule_work(&report_work);
+		mod_delayed_work(system_freezable_wq, &report_work, 0);
 }
 
 static void on_new_domain(struct xenbus_watch *watch, const char *path, const char *token)

@@ -6,6 +6,7 @@
 
 #define pr_fmt(fmt) "xenveil: " fmt
 
+#include <linux/adelie.h>
 #include <linux/diversity.h>
 #include <linux/fgkaslr.h>
 #include <linux/flare.h>
@@ -55,7 +56,11 @@ static const char * __init remedy_for(const char *layer)
 		return flare_enabled ? NULL :
 		       "it needs CONFIG_XENVEIL_FLARE=y, a guest that is not PV, and no flare=off";
 
-	return "this kernel has no such layer; it knows kaslr, fgkaslr, diversity, khide, lazarus and flare";
+	if (!strcmp(layer, "adelie"))
+		return adelie_require() ? NULL :
+		       "it needs CONFIG_XENVEIL_ADELIE=y, a guest that is not PV, and no adelie.period_ms=0";
+
+	return "this kernel has no such layer; it knows kaslr, fgkaslr, diversity, khide, lazarus, flare and adelie";
 }
 
 static int __init check_required(void)

@@ -64,11 +64,16 @@ void __init flare_split_execmem(struct execmem_info *info)
 	code->end = MODULE_DATA_START;
 }
 
+unsigned long flare_code_end(void)
+{
+	return flare_enabled ? MODULE_DATA_START : MODULES_END;
+}
+
 #ifdef CONFIG_BPF_JIT
 /* Processes may fill half of this with their filters. */
 u64 bpf_jit_alloc_exec_limit(void)
 {
-	return flare_enabled ? MODULE_DATA_START - MODULES_VADDR : MODULES_LEN;
+	return flare_code_end() - MODULES_VADDR;
 }
 #endif
 
@@ -109,7 +114,9 @@ int flare_make_way(unsigned long start, unsigned long size)
 		return 0;
 
 	guard(mutex)(&way_lock);
-	return flare_clear(start, end, PMD_LEVEL);
+
+	/* Adelie's arena would take a table for each of its GiB. */
+	return flare_clear(start, end, size < size_at(P4D_LEVEL) ? PMD_LEVEL : PUD_LEVEL);
 }
 
 void flare_unmapped(unsigned long start, unsigned long end)

@@ -4,6 +4,7 @@
  * output, and tells Xen for "xenveil status".
  */
 
+#include <linux/adelie.h>
 #include <linux/flare.h>
 #include <linux/mm.h>
 #include <linux/sizes.h>
@@ -25,7 +26,8 @@ static unsigned long count_range(unsigned long addr, unsigned long end)
 		if (pmd && flare_is_dummy(pmd_val(*pmd)))
 			size = PMD_SIZE;
 		else if (pte && pte_present(*pte) && !nx && pte_exec(*pte) &&
-			 !flare_is_dummy(pte_val(*pte)) && !khide_hides((void *)addr))
+			 !flare_is_dummy(pte_val(*pte)) &&
+			 !khide_hides((void *)adelie_home_of(addr)))
 			pages += size / PAGE_SIZE;
 
 		/* Stay below the last byte: the top level wraps around. */

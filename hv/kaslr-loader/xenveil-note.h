@@ -17,6 +17,7 @@
 #define XENVEIL_LAYER_DIVERSITY	0x4
 #define XENVEIL_LAYER_LAZARUS	0x8
 #define XENVEIL_LAYER_FLARE	0x10
+#define XENVEIL_LAYER_ADELIE	0x20
 
 /* An empty note of this type marks an output of "xenveil randomize". */
 #define XENVEIL_NOTE_RANDOMIZED	0x78760002

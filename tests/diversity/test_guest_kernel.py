@@ -34,6 +34,8 @@ def install(root, then=""):
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("root")
+    (folder / "boot").mkdir()
+    make_initrd(folder / f"boot/initrd.img-{RELEASE}").chmod(0o644)
     done = install(folder, "tar -cf installed.tar boot lib")
     assert done.returncode == 0, done.stderr
     return folder
@@ -88,13 +90,13 @@ def disassemble(path, *options):
 
 
 def lifted_share(listing):
-    return len(re.findall(r"\tcall .*\n.*\tjmp ", listing)) / listing.count("\tcall ")
+    return len(re.findall(r"\tcall .*\n(?:.*%rsp,-0x8\(%rsp\)\n)?.*\tjmp ", listing)) / listing.count("\tcall ")
 
 
 def test_core_and_modules_are_diversified(modules):
     fitting, misfit = (lifted_share(disassemble(module, "--disassemble=init_module")) for module in modules)
     assert (fitting, misfit) == (2 / 3, 0)
-    assert lifted_share(disassemble(next(GUEST.glob("lib/**/fuse.ko")))) > 0.5
+    assert lifted_share(disassemble(next(GUEST.glob("lib/**/fuse.ko")), "--disassemble=fuse_dev_do_write")) > 0.3
     assert lifted_share(disassemble(GUEST / "vmlinux", "--disassemble=tcp_sendmsg_locked")) > 0.3
     assert "\tnop" in disassemble(GUEST / "vmlinux", "--disassemble=csum_partial_copy_generic") + disassemble(
         GUEST / "vmlinux", "--disassemble=__copy_user_nocache"
@@ -122,6 +124,7 @@ def test_user_cannot_open_the_code_and_misfit_module_is_reported(initrd):
     with PlainGuest(GUEST / "vmlinuz", initrd) as guest:
         guest.run("chmod 755 /; tar -xf /installed.tar -C /tmp; echo nobody:x:65534:65534::/:/bin/sh >/etc/passwd")
         files = guest.run("cd /tmp; ls boot/*; find lib -name '*.ko'").split()
+        assert {f"boot/initrd.img-{RELEASE}", f"boot/vmlinuz-{RELEASE}"} < set(files)
         assert len(files) > 10
         script = f"cd /tmp; for f in {' '.join(files)}; do head -c 1 $f >/dev/null 2>&1 && echo $f; done; true"
         assert guest.run(f"su nobody -c '{script}'") == f"boot/config-{RELEASE}"

@@ -11,7 +11,7 @@ from xenveil_lab import BUILD, Kernel, PlainGuest, make_initrd
 
 VMLINUZ = BUILD / "guest/vmlinuz"
 TRACING = "cd /sys/kernel/debug/tracing\n"
-WATCHED = ("vfs_read", "vfs_write", "commit_creds", "tcp_sendmsg", "ext4_lookup", "do_exit", "kfree", "sock_alloc")
+WATCHED = ("vfs_read", "vfs_write", "commit_creds", "tcp_sendmsg", "shmem_fault", "do_exit", "kfree", "sock_alloc")
 AS_NOBODY = "chmod 755 /; echo nobody:x:65534:65534::/:/bin/sh >/etc/passwd; su nobody -c"
 
 

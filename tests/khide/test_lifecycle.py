@@ -144,6 +144,9 @@ class TestLife:
 @pytest.mark.long
 def test_migrations_leave_no_code_behind(boot_host):
     with boot_host("intel") as host:
+        # A host that has just booted has yet to give back a few pages.
+        with Probed(host, "first", **SETTINGS) as guest:
+            migrate_under_load(guest, 1)
         before = free_pages(host)
         with Probed(host, "moving", **SETTINGS) as guest:
             migrate_under_load(guest, 5)

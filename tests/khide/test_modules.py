@@ -13,6 +13,7 @@ from elftools.elf.elffile import ELFFile
 
 from probing import NOP, PAGE, PROBES, Probed, assert_healthy, make_disk, read_function
 from xenveil_lab import BUILD, Kernel, make_initrd
+from xenveil_lab.initrd import DISK_DRIVERS
 
 SAMPLE = 64
 # A patched instruction may have its opcode outside the sample.
@@ -78,7 +79,8 @@ def host(boot_host, tmp_path_factory, samples):
         shutil.copy(module(name), folder / "root")
     files = {"/lab/disk.img": make_disk(folder / "disk.img", folder / "root")}
     extras = [PROBES / "guest-probe", PROBES / "probe.ko", folder / "samples", module("fuse")]
-    subprocess.run(["zstd", "-q", "-19", make_initrd(folder / "initrd", files=extras)], check=True)
+    initrd = make_initrd(folder / "initrd", Kernel().drivers(*DISK_DRIVERS), extras)
+    subprocess.run(["zstd", "-q", "-19", initrd], check=True)
     with boot_host("intel", files={**files, "/lab/initrd.zst": folder / "initrd.zst"}) as running:
         yield running
 
@@ -102,7 +104,7 @@ def search(guest):
 def test_control_finds_every_sample_and_may_probe_anywhere(host, samples):
     with start(host) as guest:
         assert search(guest) == [str(number) for number in range(len(samples))]
-        assert NOP * 8 not in read_function(guest, "fuse_dev_read")
+        assert NOP * 8 not in read_function(guest, "fuse_dev_read.moving")
         guest.run("echo p:middle vfs_write+5 >/sys/kernel/debug/tracing/kprobe_events")
         assert guest.run("/guest-probe kexec") == "0"
 
@@ -116,7 +118,7 @@ class TestHidden:
 
     def test_no_sample_is_anywhere_in_memory(self, guest):
         assert search(guest) == []
-        assert read_function(guest, "fuse_dev_read") == NOP * 64
+        assert read_function(guest, "fuse_dev_read.moving") == NOP * 64
 
     def test_hidden_module_works(self, guest):
         mount = "mount -t overlay -o lowerdir=/mnt:/etc overlay /tmp"
@@ -134,9 +136,9 @@ class TestHidden:
         before = usage()
         guest.run("insmod /mnt/dummy.ko")
         sections = ELFFile(io.BytesIO(module("dummy").read_bytes())).iter_sections()
-        text = sum(section["sh_size"] for section in sections if section.name.startswith(".text"))
-        # Its init code is gone already.
-        assert usage()[0] - before[0] == -(-text // PAGE)
+        assert sum(section["sh_size"] for section in sections if section.name.startswith(".text")) < PAGE
+        # A page that moves and one that stays. Its init code is gone already.
+        assert usage()[0] - before[0] == 2
         guest.run(f"rmmod dummy; for i in $(seq {200 if long else 5}); do {cycle}; done", 3600)
         assert usage() == before
 

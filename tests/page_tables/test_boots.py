@@ -113,8 +113,9 @@ def test_flare_shows_the_same_pages_in_every_boot(host, control, long):
         assert leaked(report)["image"] < 4.1
         if not maps:
             assert guest.probe("peek", MODULE_CODE) == NOP * 8
-            assert not long or run_selftests(guest) == control[0]
             assert_lives_on(guest)
+            # Last: without PTI on Bochs they make the kernel warn of a single step, as they do Debian's.
+            assert not long or run_selftests(guest) == control[0]
         maps += maps_of(guest, False, pcid)
 
     for seen in maps:

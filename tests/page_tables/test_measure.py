@@ -171,7 +171,7 @@ class Linux:
 
     def audit(self, layout=None, **registers):
         read = reader(self.memory)
-        evidence = audit.Evidence(Survey([cpu(**registers)], read), read, layout, {"active": True})
+        evidence = audit.Evidence(Survey([cpu(**registers)], read), read, layout, {"active": True}, {}, None)
         return audit.examine(evidence)
 
     def result(self, layer, **options):

@@ -6,6 +6,7 @@
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -26,6 +27,15 @@ static void syscall_loop(int rounds)
 {
     while ( rounds-- )
         getppid();
+}
+
+static void ioctl_loop(int rounds)
+{
+    int fd = must(open("/dev/mover", O_RDONLY));
+
+    while ( rounds-- )
+        must(ioctl(fd, 0));
+    close(fd);
 }
 
 static void fork_loop(int rounds)
@@ -116,6 +126,8 @@ void run_loop(const char *name, int rounds)
 {
     if ( !strcmp(name, "syscall") )
         syscall_loop(rounds);
+    else if ( !strcmp(name, "ioctl") )
+        ioctl_loop(rounds);
     else if ( !strcmp(name, "fork") )
         fork_loop(rounds);
     else if ( !strcmp(name, "file") )

@@ -38,14 +38,12 @@ def make_root(folder):
 
 
 def test_debian_boots_with_systemd(boot_host, tmp_path):
-    with boot_host("intel", kernels=(), disk=make_root(tmp_path)) as host:
+    with boot_host("intel", disk=make_root(tmp_path)) as host:
         host.run("modprobe xen-netback; modprobe bridge; brctl addbr xenbr0; ifconfig xenbr0 192.0.2.1 up")
         guest = Guest(
             host,
             "debian",
-            args="root=/dev/xvda rw xenveil.require=kaslr,fgkaslr,diversity,khide",
-            kernel="/lab/vmlinuz",
-            ramdisk="",
+            args="root=/dev/xvda rw xenveil.require=kaslr,fgkaslr,diversity,khide,lazarus,flare,adelie",
             memory=256,
             disk=["/dev/lab-disk,raw,xvda,rw"],
             vif=["bridge=xenbr0"],
@@ -59,7 +57,7 @@ def test_debian_boots_with_systemd(boot_host, tmp_path):
             assert "1 packets received" in host.run("ping -c 1 -w 20 192.0.2.2")
 
             assert guest.layers()["khide"]["emulated_reads"] == 1, "only the kernel's check of its seal may read code"
-            assert read_function(guest) == read_function(guest, "veth_xmit") == NOP * 64
+            assert read_function(guest) == read_function(guest, "veth_xmit.moving") == NOP * 64
             assert_healthy(guest)
 
             guest.xl("shutdown -w")

@@ -29,6 +29,9 @@ void flare_clone_pgd(void *pgd);
 /* Does this page-table entry, of any level, lead only to dummies? */
 bool flare_is_dummy(unsigned long entry);
 
+/* Where the part of the module range ends that is for code. */
+unsigned long flare_code_end(void);
+
 /* For a new vmap area, with its guard page. May sleep. */
 int flare_make_way(unsigned long start, unsigned long size);
 void flare_unmapped(unsigned long start, unsigned long end);
@@ -45,6 +48,7 @@ void flare_hotplug_end(void);
 
 #define flare_enabled	false
 #define flare_code	NULL
+#define flare_code_end() MODULES_END
 
 static inline void flare_select(void) {}
 static inline void flare_place_regions(unsigned long start, unsigned long end,

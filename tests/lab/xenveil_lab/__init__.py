@@ -2,8 +2,9 @@
 """Boots real Xen, a dom0 and guests on an emulated machine."""
 
 from .common import BUILD, LabError
-from .guest import Guest, Kernel, make_initrd
+from .guest import Guest
 from .host import Host, Result
+from .initrd import Kernel, make_initrd
 from .machine import Machine
 from .plain import PlainGuest
 

@@ -15,7 +15,7 @@ from .common import BUILD, BUSYBOX, HERE, LabError, built, tool
 
 MIB = 1 << 20
 DISK_ID = 0x78766C62
-ROOT_PARTUUID = f"{DISK_ID:08x}-01"
+ROOT_LABEL = "xenveil-lab"
 ROOT_START, ROOT_SIZE = MIB, 8192 * MIB
 MAILBOX_START, MAILBOX_SIZE = ROOT_START + ROOT_SIZE, 4096 * MIB
 
@@ -92,6 +92,8 @@ def _stage(root: Path, stock: bool, files: Mapping[str, Path]) -> None:
         BUILD / "bin/xenveil": "usr/bin/xenveil",
     }.items():
         _copy(built(source), root / target)
+    (root / "usr/bin/init").unlink()
+    (root / "usr/bin/init").symlink_to("/init")
     for name, source in files.items():
         try:
             _copy(source, root / name.lstrip("/"))
@@ -115,7 +117,8 @@ def create(image: Path, stock: bool, files: Mapping[str, Path]) -> None:
         disk.write(bytes(32) + b"\x55\xaa")
     tool(
         *"mke2fs -q -F -t ext4 -O ^has_journal,^metadata_csum -N 32768 -d root".split(),
-        *("-E", f"offset={ROOT_START},nodiscard,lazy_itable_init=0", image.name, f"{ROOT_SIZE // MIB}M"),
+        *("-L", ROOT_LABEL, "-E", f"offset={ROOT_START},nodiscard,lazy_itable_init=0"),
+        *(image.name, f"{ROOT_SIZE // MIB}M"),
         cwd=image.parent,
     )
     # What an added folder's modes protect goes with the scratch folder.

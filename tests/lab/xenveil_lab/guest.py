@@ -2,56 +2,14 @@
 """Guests of a lab host that take commands on their console."""
 
 import json
-import lzma
 import shlex
-import shutil
-import tempfile
-from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from .agent import Agent
-from .common import BUILD, BUSYBOX, HERE, LabError, built, printable, tool
-from .dom0_disk import add_busybox
+from .common import LabError, printable
 from .host import Host, Result
 
 Setting = str | int | list[str]
-
-
-def make_initrd(target: Path, drivers: Iterable[Path] = (), files: Iterable[Path] = ()) -> Path:
-    """The drivers are loaded at boot; the files appear in /."""
-    with tempfile.TemporaryDirectory() as folder:
-        root = Path(folder)
-        add_busybox(root)
-        for path in HERE / "guest/init", HERE / "guest/agent", *files:
-            shutil.copy(built(path), root)
-        (root / "drivers").mkdir()
-        for driver in drivers:
-            data = driver.read_bytes()
-            (root / "drivers" / driver.stem).write_bytes(lzma.decompress(data) if driver.suffix == ".xz" else data)
-        names = tool("find", ".", cwd=root)
-        target.write_bytes(tool(BUSYBOX, "cpio", "-o", "-H", "newc", "-R", "0:0", cwd=root, data=names))
-    return target
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """A kernel of the build: ours, or one of Debian's."""
-
-    name: str = "xenveil"
-
-    @property
-    def folder(self) -> Path:
-        return built(BUILD / "guest" if self.name == "xenveil" else BUILD / "lab" / self.name)
-
-    def modules(self, name: str) -> list[Path]:
-        return list(self.folder.glob(f"lib/modules/**/{name}.ko*"))
-
-    def files(self, scratch: Path, extras: Iterable[Path] = ()) -> dict[str, Path]:
-        """What a host needs in order to boot this kernel."""
-        initrd = make_initrd(scratch / f"{self.name}.cpio", self.modules("xen-blkfront"), extras)
-        return {f"/lab/{self.name}": self.folder / "vmlinuz", f"/lab/{self.name}.cpio": initrd}
 
 
 class Guest(Agent):
@@ -66,7 +24,7 @@ class Guest(Agent):
             "type": "pvh",
             "memory": 160,
             "kernel": f"/lab/{image}",
-            "ramdisk": f"/lab/{image}.cpio",
+            "ramdisk": f"/lab/{image}-disk.cpio" if "disk" in settings else f"/lab/{image}.cpio",
             "cmdline": f"console=hvc0 quiet {args}",
             **settings,
         }

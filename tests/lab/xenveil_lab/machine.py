@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .common import BUILD, LabError, built, tool
-from .dom0_disk import ROOT_PARTUUID
+from .dom0_disk import ROOT_LABEL
+from .initrd import Kernel, make_initrd
 
 HOSTS = ("intel", "amd", "kvm")
 MAX_CPUS = 8
@@ -23,7 +24,7 @@ XEN_ARGS = (
     "console=com1 com1=115200 dom0_mem=640M,max:640M dom0_max_vcpus=1 bootscrub=0 noreboot "
     "spec-ctrl=no,eager-fpu xpti=0 altp2m=1"
 )
-DOM0_ARGS = f"console=hvc0 quiet root=PARTUUID={ROOT_PARTUUID} rootwait rw init=/init mitigations=off"
+DOM0_ARGS = f"console=hvc0 quiet root=LABEL={ROOT_LABEL} mitigations=off"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Machine:
         (scratch / "boot").mkdir()
         (scratch / "boot/xen").write_bytes(tool("gzip", "-dc", built(hypervisor)))
         shutil.copy(built(BUILD / "guest/vmlinuz"), scratch / "boot")
+        make_initrd(scratch / "boot/initrd", Kernel().drivers("ext4", "xen-blkback"))
         if self.disk:
             (scratch / "user.img").symlink_to(self.disk.resolve())
         return (self._bochs if self.host == "intel" else self._qemu)(scratch, control_tty)
@@ -71,7 +73,7 @@ class Machine:
         # Without apicv=0 the first VMLAUNCH fails.
         (scratch / "boot/isolinux.cfg").write_text(
             "default xen\nlabel xen\n kernel mboot.c32\n"
-            f" append xen {self._xen_args('apicv=0 no-real-mode')} --- vmlinuz {DOM0_ARGS}\n"
+            f" append xen {self._xen_args('apicv=0 no-real-mode')} --- vmlinuz {DOM0_ARGS} --- initrd\n"
         )
         tool(
             *"xorriso -as mkisofs -quiet -o boot.iso -b isolinux.bin -c boot.cat".split(),
@@ -115,7 +117,7 @@ class Machine:
             *"-drive file=dom0.img,format=raw,index=0,cache=unsafe".split(),
             *("-drive file=user.img,format=raw,index=2".split() if self.disk else ()),
             *("-kernel", "boot/xen", "-append", self._xen_args(quirks)),
-            *("-initrd", f"boot/vmlinuz {DOM0_ARGS}"),
+            *("-initrd", f"boot/vmlinuz {DOM0_ARGS},boot/initrd"),
         ]
 
 

@@ -1,0 +1,183 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * The part of the vmalloc range in which generations and stacks get their
+ * addresses. Each has a GiB to itself, and brings its own page tables, so that a
+ * move allocates nothing and leaves nothing behind.
+ */
+
+#include <linux/random.h>
+#include <linux/sizes.h>
+#include <linux/vmalloc.h>
+
+#include <asm/pgalloc.h>
+#include <asm/tlbflush.h>
+
+#include "private.h"
+
+/* Of 32 TiB. vmalloc() fills the range from below, and per-CPU areas from above. */
+#define ARENA_OFFSET	(4 * SZ_1T)
+#define ARENA_SIZE	(24 * SZ_1T)
+
+static unsigned long arena;
+static pud_t *puds[ARENA_SIZE / P4D_SIZE];
+
+/* Shows one read-only page as writable, for a moment. */
+static struct adelie_window hatch;
+
+static pud_t *pud_at(unsigned long address)
+{
+	return puds[(address - arena) / P4D_SIZE] + pud_index(address);
+}
+
+/* Enough for any position. */
+static size_t ptes_size(const struct adelie_window *window)
+{
+	return (DIV_ROUND_UP(window->nr_pages - 1, PTRS_PER_PTE) + 1) * PAGE_SIZE;
+}
+
+int adelie_init_window(struct adelie_window *window, unsigned int nr_pages)
+{
+	window->nr_pages = nr_pages;
+	window->pmds = (pmd_t *)get_zeroed_page(GFP_KERNEL);
+	window->ptes = alloc_pages_exact(ptes_size(window), GFP_KERNEL | __GFP_ZERO);
+
+	return window->pmds && window->ptes ? 0 : -ENOMEM;
+}
+
+/* It was closed before the last flush of the TLBs. */
+void adelie_free_window(struct adelie_window *window)
+{
+	/* As for any page table of the kernel's: ptdump may be walking it. */
+	mmap_read_lock(&init_mm);
+	free_page((unsigned long)window->pmds);
+	if (window->ptes)
+		free_pages_exact(window->ptes, ptes_size(window));
+	mmap_read_unlock(&init_mm);
+	*window = (struct adelie_window) {};
+}
+
+static unsigned long draw_address(unsigned long size, unsigned long alignment)
+{
+	for (;;) {
+		unsigned long offset = get_random_u64() % roundup_pow_of_two(ARENA_SIZE) & -alignment;
+
+		if (offset < ARENA_SIZE && offset % PUD_SIZE + size <= PUD_SIZE &&
+		    pud_none(*pud_at(arena + offset)))
+			return arena + offset;
+	}
+}
+
+static unsigned int tables_in_use(const struct adelie_window *window)
+{
+	return DIV_ROUND_UP(pte_index(window->address) + window->nr_pages, PTRS_PER_PTE);
+}
+
+/* Nothing was at the address, so no TLB needs to be flushed. */
+void adelie_open_window(struct adelie_window *window, const pte_t *ptes)
+{
+	/* The unwinder finds the ends of a stack by rounding. */
+	unsigned long address = draw_address(window->nr_pages * PAGE_SIZE,
+					     pte_write(*ptes) ? THREAD_SIZE : PAGE_SIZE);
+
+	window->address = address;
+	memcpy(window->ptes + pte_index(address), ptes, window->nr_pages * sizeof(*ptes));
+	for (unsigned int i = 0; i < tables_in_use(window); i++)
+		window->pmds[pmd_index(address) + i] =
+			native_make_pmd(__pa(window->ptes + i * PTRS_PER_PTE) | _KERNPG_TABLE);
+
+	/* Whoever walks through the entry finds its tables filled. */
+	smp_wmb();
+	native_set_pud(pud_at(address), native_make_pud(__pa(window->pmds) | _KERNPG_TABLE));
+}
+
+/* The caller flushes the TLBs. */
+void adelie_close_window(struct adelie_window *window)
+{
+	if (!window->address)
+		return;
+
+	native_pud_clear(pud_at(window->address));
+	memset(window->pmds + pmd_index(window->address), 0, tables_in_use(window) * sizeof(pmd_t));
+	memset(window->ptes + pte_index(window->address), 0, window->nr_pages * sizeof(pte_t));
+	window->address = 0;
+}
+
+static void set_hatch(pte_t pte)
+{
+	native_set_pte(hatch.ptes + pte_index(hatch.address), pte);
+	flush_tlb_one_kernel(hatch.address);
+}
+
+/* Returns a writable address, for this CPU and until adelie_protect(). */
+void *adelie_unprotect(const void *read_only)
+{
+	pte_t pte = mk_pte(vmalloc_to_page(read_only), PAGE_KERNEL);
+
+	lockdep_assert_held(&adelie_lock);
+	preempt_disable();
+	set_hatch(pte);
+	return (void *)hatch.address + offset_in_page(read_only);
+}
+
+void adelie_protect(void)
+{
+	set_hatch(native_make_pte(0));
+	preempt_enable();
+}
+
+static int reserve(void)
+{
+	unsigned long start = ALIGN(VMALLOC_START + ARENA_OFFSET, P4D_SIZE);
+	struct vm_struct *area = __get_vm_area_caller(ARENA_SIZE, VM_SPARSE, start,
+						      start + ARENA_SIZE + PAGE_SIZE,
+						      adelie_create_arena);
+
+	if (!area)
+		return -ENOMEM;
+
+	for (unsigned int i = 0; i < ARRAY_SIZE(puds); i++) {
+		unsigned long address = start + i * P4D_SIZE;
+		p4d_t *p4d = p4d_alloc(&init_mm, pgd_offset_k(address), address);
+
+		puds[i] = p4d ? pud_alloc(&init_mm, p4d, address) : NULL;
+		if (!puds[i]) {
+			free_vm_area(area);
+			return -ENOMEM;
+		}
+	}
+
+	WRITE_ONCE(arena, start);
+	return 0;
+}
+
+/* With the first module that moves. */
+int adelie_create_arena(void)
+{
+	pte_t none = native_make_pte(0);
+	int err;
+
+	if (hatch.address)
+		return 0;
+
+	err = arena ? 0 : reserve();
+	err = err ?: adelie_init_window(&hatch, 1);
+	if (err)
+		adelie_free_window(&hatch);
+	else
+		adelie_open_window(&hatch, &none);
+
+	return err;
+}
+
+u64 adelie_arena_places(void)
+{
+	return ARENA_SIZE / PAGE_SIZE;
+}
+
+void *adelie_stack_of(const void *address)
+{
+	unsigned long start = READ_ONCE(arena);
+
+	return start && (unsigned long)address - start < ARENA_SIZE ?
+	       PTR_ALIGN_DOWN((void *)address, THREAD_SIZE) : NULL;
+}

@@ -1,0 +1,112 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* The kernel's half of the ways into and out of a moving module. linker/stubs.S has the other. */
+
+#include <linux/export.h>
+#include <linux/linkage.h>
+
+#include <asm/asm-offsets.h>
+#include <asm/nospec-branch.h>
+#include <asm/page_types.h>
+#include <asm/percpu.h>
+
+#include "private.h"
+
+#define RUNNING		PER_CPU_VAR(adelie_running)
+#define POOL(field)	PER_CPU_VAR(adelie_pool + POOL_##field)
+
+	.text
+
+/*
+ * A wrapper jumps here, with the module's keys in %r10 and the home address of
+ * the function's entry in %r11. The entry finds, above its return address, where
+ * this frame is. A trap in here is pinned, so this code is neither preempted nor
+ * has its generation or its pool taken away.
+ */
+SYM_FUNC_START(adelie_enter)
+	push	%r15
+	push	RUNNING
+	mov	ADELIE_KEYS_TOKEN(%r10), %r15
+	mov	%r15, RUNNING
+SYM_INNER_LABEL(adelie_entered, SYM_L_GLOBAL)
+	and	$1, %r15d
+	add	ADELIE_KEYS_SHIFT(%r10, %r15, 8), %r11
+	mov	ADELIE_KEYS_DELTA(%r10, %r15, 8), %r15
+
+	/* Only the task's own stack is left: not an interrupt's, nor a random one. */
+	mov	PER_CPU_VAR(pcpu_hot + X86_top_of_stack), %rax
+	sub	%rsp, %rax
+	cmp	$THREAD_SIZE, %rax
+	jae	.Lstay
+
+	mov	POOL(FREE), %rax
+	test	%rax, %rax
+	jns	.Lmiss
+	mov	STACK_TOP_NEXT(%rax), %r10
+	mov	%r10, POOL(FREE)
+
+	mov	%rsp, (%rax)
+	mov	%rax, %rsp
+	CALL_NOSPEC r11
+
+	/* Mostly the pool is as this call left it. */
+	mov	STACK_TOP_NEXT(%rsp), %r10
+	cmp	POOL(FREE), %r10
+	jne	.Lchanged
+.Lput_back:
+	mov	%rsp, POOL(FREE)
+	pop	%rsp
+.Lleave:
+	pop	RUNNING
+	pop	%r15
+	RET
+
+.Lchanged:
+	mov	POOL(FREE), %r10
+	mov	%r10, STACK_TOP_NEXT(%rsp)
+	mov	POOL(EPOCH), %r10
+	cmp	STACK_TOP_EPOCH(%rsp), %r10
+	je	.Lput_back
+	mov	POOL(STALE), %r10
+	mov	%r10, STACK_TOP_NEXT(%rsp)
+	mov	%rsp, POOL(STALE)
+	pop	%rsp
+	jmp	.Lleave
+
+.Lmiss:
+	incq	POOL(MISSES)
+.Lstay:
+	push	%rsp
+	CALL_NOSPEC r11
+	/* What the entry's call has left. On a random stack the next one overwrites it. */
+	movq	$0, -16(%rsp)
+	pop	%r11
+	jmp	.Lleave
+SYM_INNER_LABEL(adelie_enter_end, SYM_L_GLOBAL)
+SYM_FUNC_END(adelie_enter)
+EXPORT_SYMBOL(adelie_enter)
+
+/*
+ * The module has moved during a call out of it, whose token is above our return
+ * address. Some callees preserve all registers, so this does too.
+ */
+SYM_FUNC_START(adelie_catch_up)
+	.irp	reg, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
+	push	%\reg
+	.endr
+	lea	10 * 8(%rsp), %rdi
+	mov	%rbp, %rsi
+	call	adelie_rekey_call
+	.irp	reg, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rax
+	pop	%\reg
+	.endr
+	RET
+SYM_FUNC_END(adelie_catch_up)
+EXPORT_SYMBOL(adelie_catch_up)
+
+/* A module's __builtin_return_address(). The stub that calls this has pushed the token. */
+SYM_FUNC_START(adelie_caller)
+	mov	8(%rsp), %rsi
+	mov	(%rsp), %rdx
+	jmp	adelie_decrypt
+SYM_FUNC_END(adelie_caller)
+EXPORT_SYMBOL(adelie_caller)

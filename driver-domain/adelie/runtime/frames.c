@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Carries running calls from one generation to the next.
+ *
+ * A module keeps its generation's delta in %r15, and adds it to each return
+ * address, which leaves an offset plus the key. So only %rip and %r15 tie a call
+ * to an address. A call out of the module gives both up, and so does a trap.
+ */
+
+#include <linux/export.h>
+
+#include <asm/unwind.h>
+
+#include "private.h"
+
+DEFINE_PER_CPU(unsigned int, adelie_pins);
+
+/* Not GPL-only, nor are those of entry.S: like the retpolines, every module gets them. */
+DEFINE_PER_CPU(unsigned long, adelie_running);
+EXPORT_PER_CPU_SYMBOL(adelie_running);
+
+/* From the parked @regs up to the wrapper's call. Returns the current token. */
+static unsigned long rekey(const struct adelie_module *m, struct pt_regs *regs)
+{
+	unsigned long token = smp_load_acquire(&m->keys->token); /* see publish() */
+	unsigned long old_key = key_of(m, regs->r15);
+	struct unwind_state state;
+
+	if (token == regs->r15)
+		return token;
+
+	for (__unwind_start(&state, current, regs, NULL); !unwind_done(&state);
+	     unwind_next_frame(&state)) {
+		unsigned long *slot = (unsigned long *)state.sp - 1;
+
+		if (*slot > (unsigned long)adelie_enter && *slot < (unsigned long)adelie_enter_end)
+			return token;
+		if (*slot - old_key >= m->size)
+			break;
+		*slot += key_of(m, token) - old_key;
+	}
+
+	panic("Adelie: a return address of %s is corrupt", m->mod->name);
+}
+
+static const struct adelie_module *module_or_panic(unsigned long token)
+{
+	return module_of(token) ?: (panic("Adelie: a saved token is corrupt"), NULL);
+}
+
+/* The return address of a call out of a module is above its token. */
+__visible void adelie_rekey_call(unsigned long *token, unsigned long bp)
+{
+	const struct adelie_module *m = module_or_panic(*token);
+	unsigned long offset = token[1] - key_of(m, *token);
+	struct pt_regs regs = {
+		.ip = m->home + offset,
+		.sp = (unsigned long)&token[2],
+		.bp = bp,
+		.r15 = *token,
+		.cs = __KERNEL_CS,
+	};
+
+	if (offset >= m->size)
+		panic("Adelie: a return address of %s is corrupt", m->mod->name);
+
+	*token = rekey(m, &regs);
+	token[1] = offset + key_of(m, *token);
+}
+
+enum adelie_trap __adelie_park(struct pt_regs *regs)
+{
+	unsigned long token = this_cpu_read(adelie_running);
+	const struct adelie_module *m = module_of(token);
+	unsigned long *top = (unsigned long *)regs->sp;
+	enum adelie_trap trap = ADELIE_PARKED;
+
+	if (!m || regs->ip - address_of(m, token) >= m->size ||
+	    regs->r15 != m->keys->delta[token % 2]) {
+		this_cpu_inc(adelie_pins);
+		return ADELIE_PINNED;
+	}
+
+	/* A return address is plain just after its call, and just before its return. */
+	if (*top - address_of(m, token) < m->size) {
+		*top += regs->r15;
+		trap = ADELIE_PARKED_AT_EDGE;
+	}
+
+	regs->ip -= m->keys->shift[token % 2];
+	regs->r15 = token;
+	this_cpu_write(adelie_running, 0);
+	return trap;
+}
+
+void __adelie_resume(struct pt_regs *regs, enum adelie_trap trap)
+{
+	const struct adelie_module *m;
+	unsigned long token;
+
+	if (trap == ADELIE_PINNED) {
+		this_cpu_dec(adelie_pins);
+		return;
+	}
+
+	m = module_or_panic(regs->r15);
+	token = rekey(m, regs);
+	regs->ip += m->keys->shift[token % 2];
+	regs->r15 = m->keys->delta[token % 2];
+	if (trap == ADELIE_PARKED_AT_EDGE)
+		*(unsigned long *)regs->sp -= regs->r15;
+	this_cpu_write(adelie_running, token);
+}
+
+noinstr unsigned long adelie_shift_at(unsigned long ip)
+{
+	unsigned long token = this_cpu_read(adelie_running);
+	const struct adelie_module *m = module_of(token);
+
+	return m && ip - address_of(m, token) < m->size ? m->keys->shift[token % 2] : 0;
+}

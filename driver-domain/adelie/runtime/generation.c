@@ -1,0 +1,176 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* A generation is one more mapping of a module's code, with a key of its own. */
+
+#include <linux/flare.h>
+#include <linux/random.h>
+#include <linux/set_memory.h>
+#include <linux/sizes.h>
+#include <linux/slab.h>
+#include <linux/vmalloc.h>
+
+#include <asm/text-patching.h>
+#include <asm/tlbflush.h>
+
+#include "private.h"
+
+static_assert(offsetof(struct adelie_keys, token) == ADELIE_KEYS_TOKEN &&
+	      offsetof(struct adelie_keys, shift) == ADELIE_KEYS_SHIFT &&
+	      offsetof(struct adelie_keys, delta) == ADELIE_KEYS_DELTA &&
+	      sizeof(struct adelie_keys) == ADELIE_KEYS_SIZE);
+
+static unsigned int code_pages(const struct adelie_module *m)
+{
+	return m->size / PAGE_SIZE;
+}
+
+static pte_t executable(const void *page)
+{
+	return mk_pte(vmalloc_to_page(page), PAGE_KERNEL_ROX);
+}
+
+/* Makes @address the current generation, through a writable view of the keys. */
+static void publish(struct adelie_module *m, struct adelie_keys *keys, unsigned long address)
+{
+	unsigned int next = !(keys->token % 2);
+	unsigned long token = TOKEN_MARK | (get_random_u64() & TOKEN_RANDOM) | m->index * 2 | next;
+
+	keys->shift[next] = address - m->home;
+	keys->delta[next] = key_of(m, token) - address;
+	m->generations[next].born = ktime_get();
+	WRITE_ONCE(m->generations[next].token, token);
+
+	/* Whoever reads the token finds its shift and delta. */
+	smp_store_release(&keys->token, token);
+}
+
+/* While the module is still writable. */
+void adelie_start_at_home(struct adelie_module *m)
+{
+	struct adelie_keys *keys = (struct adelie_keys *)m->keys;
+
+	/* It leaves the mark alone. */
+	keys->secret = get_random_u64() % TOKEN_MARK;
+	publish(m, keys, m->home);
+}
+
+static int prepare(const struct adelie_module *m, struct adelie_generation *generation)
+{
+	generation->gates = vmalloc(PAGE_SIZE);
+	if (!generation->gates)
+		return -ENOMEM;
+
+	memset(generation->gates, INT3_INSN_OPCODE, PAGE_SIZE);
+	set_vm_flush_reset_perms(generation->gates);
+
+	return set_memory_ro((unsigned long)generation->gates, 1) ?:
+	       adelie_stays_near() ? 0 : adelie_init_window(&generation->window, code_pages(m) + 1);
+}
+
+int adelie_prepare_generations(struct adelie_module *m)
+{
+	m->ptes = kvmalloc_array(code_pages(m) + 1, sizeof(*m->ptes), GFP_KERNEL);
+	if (!m->ptes)
+		return -ENOMEM;
+
+	for (unsigned int i = 0; i < code_pages(m); i++)
+		m->ptes[i] = executable((void *)m->home + i * PAGE_SIZE);
+
+	return prepare(m, &m->generations[0]) ?: prepare(m, &m->generations[1]);
+}
+
+u64 adelie_places(void)
+{
+	return adelie_stays_near() ? PFN_DOWN(flare_code_end() - MODULES_VADDR) :
+				     adelie_arena_places();
+}
+
+static int set_next_pte(pte_t *pte, unsigned long address, void *data)
+{
+	const pte_t **next = data;
+
+	set_pte_at(&init_mm, address, pte, *(*next)++);
+	return 0;
+}
+
+/* In the module area, which vmalloc hands out. Returns the address, or 0. */
+static unsigned long map_near(const struct adelie_module *m, struct adelie_generation *generation)
+{
+	unsigned long size = m->size + PAGE_SIZE;
+	unsigned long first = get_random_u32_below(adelie_places() - PFN_UP(2 * size + SZ_2M));
+	struct vm_struct *area = __get_vm_area_caller(size, VM_SPARSE,
+						      MODULES_VADDR + first * PAGE_SIZE,
+						      flare_code_end(), adelie_move);
+	const pte_t *next = m->ptes;
+
+	if (area && apply_to_page_range(&init_mm, (unsigned long)area->addr, size, set_next_pte,
+					&next)) {
+		free_vm_area(area);
+		area = NULL;
+	}
+
+	generation->near_area = area;
+	return area ? (unsigned long)area->addr : 0;
+}
+
+static void unmap(struct adelie_generation *generation)
+{
+	WRITE_ONCE(generation->token, 0);
+	adelie_close_window(&generation->window);
+	if (generation->near_area)
+		free_vm_area(generation->near_area);
+	generation->near_area = NULL;
+}
+
+/* The generation before the current one has been retired. */
+int adelie_move(struct adelie_module *m)
+{
+	struct adelie_generation *last = &m->generations[m->keys->token % 2];
+	struct adelie_generation *next = &m->generations[!(m->keys->token % 2)];
+	unsigned long address;
+	u64 period;
+
+	m->ptes[code_pages(m)] = executable(next->gates);
+	if (adelie_stays_near()) {
+		address = map_near(m, next);
+		if (!address)
+			return -ENOMEM;
+	} else {
+		adelie_open_window(&next->window, m->ptes);
+		address = next->window.address;
+	}
+
+	/* Copies of thunks are the same at any address. */
+	if (adelie_stays_near() || m->moves < ARRAY_SIZE(m->generations))
+		adelie_write_gates(m, next->gates, address + m->size);
+
+	publish(m, adelie_unprotect(m->keys), address);
+	adelie_protect();
+
+	period = ktime_sub(next->born, last->born);
+	if (m->on_beat)
+		m->period_ns = m->period_ns ? (7 * m->period_ns + period) / 8 : period;
+	m->on_beat = m->moves++;
+
+	return 0;
+}
+
+/* No CPU depends on any but the current generation. The caller flushes the TLBs. */
+void adelie_retire(struct adelie_module *m)
+{
+	unmap(&m->generations[!(m->keys->token % 2)]);
+}
+
+void adelie_free_generations(struct adelie_module *m)
+{
+	unmap(&m->generations[0]);
+	unmap(&m->generations[1]);
+	flush_tlb_all();
+
+	for (int i = 0; i < ARRAY_SIZE(m->generations); i++) {
+		adelie_free_window(&m->generations[i].window);
+		vfree(m->generations[i].gates);
+		m->generations[i].gates = NULL;
+	}
+	kvfree(m->ptes);
+	m->ptes = NULL;
+}

@@ -1,0 +1,205 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * The thread that moves all modules once a period.
+ *
+ * It publishes the new generations and then interrupts each CPU. That parks what
+ * runs there, which resumes in the new one. So calls keep no count, and an old
+ * generation goes as soon as each CPU has taken an interrupt that was not pinned.
+ */
+
+#include <linux/cpu.h>
+#include <linux/hrtimer.h>
+#include <linux/kthread.h>
+#include <linux/moduleparam.h>
+#include <linux/set_memory.h>
+#include <linux/xenveil.h>
+
+#include <asm/tlbflush.h>
+
+#include "private.h"
+
+#define MAX_PERIOD_MS	(60 * 60 * MSEC_PER_SEC)
+
+/* While modules hold still, how often to see whether the stacks suffice. */
+#define RESTING_MS	250
+
+#define TRIES		8
+
+DEFINE_MUTEX(adelie_lock);
+unsigned int adelie_period_ms = 20;
+
+static LIST_HEAD(moving);
+static struct task_struct *mover;
+static bool plans_changed;
+
+/* The CPUs that may still depend on an old generation. */
+static struct cpumask lagging;
+
+/* The page tables of a PV guest are not its own to write. */
+bool adelie_available(void)
+{
+	return !cpu_feature_enabled(X86_FEATURE_XENPV);
+}
+
+static void check_in(void *unused)
+{
+	if (this_cpu_read(adelie_pins))
+		return;
+
+	adelie_swap_stacks();
+	cpumask_clear_cpu(smp_processor_id(), &lagging);
+}
+
+static bool is_lagging(int cpu, void *unused)
+{
+	return cpumask_test_cpu(cpu, &lagging);
+}
+
+/* Returns false if a CPU is still pinned, as it may be for the length of a softirq. */
+static bool finish_round(void)
+{
+	struct adelie_module *m;
+
+	for (int i = 0; i < TRIES && cpumask_intersects(&lagging, cpu_online_mask); i++)
+		on_each_cpu_cond(is_lagging, check_in, NULL, true);
+	if (cpumask_intersects(&lagging, cpu_online_mask))
+		return false;
+
+	cpumask_clear(&lagging);
+	list_for_each_entry(m, &moving, moving)
+		adelie_retire(m);
+	adelie_retire_stacks();
+	flush_tlb_all();
+	return true;
+}
+
+/* A CPU that comes online meanwhile sees only the new generations. */
+static void run_round(bool move_code)
+{
+	struct adelie_module *m;
+
+	lockdep_assert_held(&adelie_lock);
+	if (!cpumask_empty(&lagging) && !finish_round())
+		return;
+
+	/* First, since it may have to wait for memory. */
+	adelie_offer_stacks();
+
+	list_for_each_entry(m, &moving, moving)
+		if (move_code && adelie_move(m))
+			pr_warn_ratelimited("no room to move %s\n", m->mod->name);
+
+	/* The new tokens come before the list of CPUs. */
+	smp_mb();
+	cpumask_copy(&lagging, cpu_online_mask);
+	finish_round();
+}
+
+static void sleep_until(ktime_t *deadline)
+{
+	set_current_state(TASK_IDLE);
+	if (!READ_ONCE(plans_changed))
+		schedule_hrtimeout(list_empty(&moving) ? NULL : deadline, HRTIMER_MODE_ABS);
+	__set_current_state(TASK_RUNNING);
+}
+
+static int keep_moving(void *unused)
+{
+	ktime_t deadline = ktime_get();
+
+	sched_set_fifo_low(current);
+	for (;;) {
+		unsigned int period = READ_ONCE(adelie_period_ms);
+		ktime_t step = ms_to_ktime(period ?: RESTING_MS);
+
+		/* However late it is, the others get their turn. */
+		deadline = max(deadline + step, ktime_get() + step / 2);
+		sleep_until(&deadline);
+		if (xchg(&plans_changed, false)) {
+			deadline = ktime_get();
+			continue;
+		}
+
+		guard(mutex)(&adelie_lock);
+		if (READ_ONCE(adelie_period_ms))
+			run_round(true);
+		else if (!cpumask_empty(&lagging) || adelie_stacks_ran_out())
+			run_round(false);
+	}
+
+	return 0;
+}
+
+static void wake_mover(void)
+{
+	WRITE_ONCE(plans_changed, true);
+	if (mover)
+		wake_up_process(mover);
+}
+
+static int create_mover(void)
+{
+	struct task_struct *task = mover ?: kthread_run(keep_moving, NULL, "adelie");
+
+	if (IS_ERR(task))
+		return PTR_ERR(task);
+
+	mover = task;
+	return 0;
+}
+
+/* Before any of its code has run. */
+int adelie_start_moving(struct adelie_module *m)
+{
+	int err;
+
+	guard(mutex)(&adelie_lock);
+	err = adelie_create_arena() ?: create_mover() ?: adelie_prepare_generations(m) ?:
+	      adelie_move(m) ?: set_memory_nx(m->home, m->size / PAGE_SIZE);
+	if (err)
+		return err;
+
+	/* Its home, which no CPU has been in. */
+	adelie_retire(m);
+	list_add_tail(&m->moving, &moving);
+	if (list_is_singular(&moving)) {
+		run_round(false);
+		wake_mover();
+	}
+	return 0;
+}
+
+void adelie_stop_moving(struct adelie_module *m)
+{
+	lockdep_assert_held(&adelie_lock);
+	list_del_init(&m->moving);
+	if (m->ptes)
+		adelie_free_generations(m);
+}
+
+static int set_period(const char *text, const struct kernel_param *parameter)
+{
+	struct adelie_module *m;
+	int err;
+
+	/* When this returns with 0, the last move is over. */
+	guard(mutex)(&adelie_lock);
+	err = param_set_uint_minmax(text, parameter, 0, MAX_PERIOD_MS);
+	if (err) {
+		pr_err("period_ms takes a number from 0 to %ld, and stays %u\n", MAX_PERIOD_MS,
+		       adelie_period_ms);
+		return err;
+	}
+
+	list_for_each_entry(m, &moving, moving) {
+		m->period_ns = 0;
+		m->on_beat = false;
+	}
+	wake_mover();
+	xenveil_report();
+	return 0;
+}
+
+static const struct kernel_param_ops period_ops = { .set = set_period, .get = param_get_uint };
+module_param_cb(period_ms, &period_ops, &adelie_period_ms, 0644);
+MODULE_PARM_DESC(period_ms, "Milliseconds between moves; 0 holds modules still");

@@ -1,0 +1,245 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * The random stacks. Each CPU has a pool, which entry.S takes from and which is
+ * replaced at every move. A stack that is in use keeps its address until its call
+ * returns, as the call may have handed out pointers into it.
+ */
+
+#include <linux/llist.h>
+#include <linux/slab.h>
+
+#include <asm/stacktrace.h>
+
+#include "private.h"
+
+#define STACK_PAGES	(THREAD_SIZE / PAGE_SIZE)
+#define MIN_POOL	4
+#define MAX_POOL	256
+#define MAX_SPARES	(2 * MAX_POOL)
+
+static_assert(offsetof(struct adelie_stack_top, next) == STACK_TOP_NEXT &&
+	      offsetof(struct adelie_stack_top, epoch) == STACK_TOP_EPOCH &&
+	      offsetof(struct adelie_pool, free) == POOL_FREE &&
+	      offsetof(struct adelie_pool, epoch) == POOL_EPOCH &&
+	      offsetof(struct adelie_pool, stale) == POOL_STALE &&
+	      offsetof(struct adelie_pool, misses) == POOL_MISSES);
+
+struct adelie_stack {
+	struct adelie_window window;
+	pte_t ptes[STACK_PAGES];
+	struct llist_node node;
+};
+
+/* The mover's side of a pool. */
+struct supply {
+	struct adelie_stack_top *offered, *unused, *stale;
+	unsigned int size;
+	unsigned long misses_seen;
+};
+
+DEFINE_PER_CPU(struct adelie_pool, adelie_pool);
+static DEFINE_PER_CPU(struct supply, supplies);
+
+/* Without an address, and those of tasks that ended inside a module. */
+static LLIST_HEAD(spares);
+static LLIST_HEAD(orphans);
+static unsigned int nr_stacks, nr_spares;
+static unsigned long epoch;
+
+static struct adelie_stack_top *top_of(void *stack)
+{
+	return (struct adelie_stack_top *)(stack + THREAD_SIZE) - 1;
+}
+
+static void destroy(struct adelie_stack *stack)
+{
+	for (int i = 0; i < STACK_PAGES && !pte_none(stack->ptes[i]); i++)
+		__free_page(pte_page(stack->ptes[i]));
+	adelie_free_window(&stack->window);
+	kfree(stack);
+	nr_stacks--;
+}
+
+static struct adelie_stack *create(void)
+{
+	struct adelie_stack *stack = kzalloc(sizeof(*stack), GFP_KERNEL);
+	int err;
+
+	if (!stack)
+		return NULL;
+
+	nr_stacks++;
+	err = adelie_init_window(&stack->window, STACK_PAGES);
+	for (int i = 0; !err && i < STACK_PAGES; i++) {
+		struct page *page = alloc_page(GFP_KERNEL | __GFP_ZERO);
+
+		if (page)
+			stack->ptes[i] = mk_pte(page, PAGE_KERNEL);
+		else
+			err = -ENOMEM;
+	}
+
+	if (err)
+		destroy(stack);
+	return err ? NULL : stack;
+}
+
+static struct adelie_stack *take_spare(void)
+{
+	struct llist_node *node = llist_del_first(&spares);
+
+	nr_spares -= !!node;
+	return node ? llist_entry(node, struct adelie_stack, node) : NULL;
+}
+
+static void retire(struct adelie_stack *stack)
+{
+	adelie_close_window(&stack->window);
+	__llist_add(&stack->node, &spares);
+	nr_spares++;
+}
+
+/* Returns how many there were. */
+static unsigned int retire_list(struct adelie_stack_top **list)
+{
+	unsigned int count = 0;
+
+	for (; (long)*list < 0; count++) {
+		struct adelie_stack *stack = (*list)->stack;
+
+		*list = (*list)->next;
+		retire(stack);
+	}
+
+	*list = NULL;
+	return count;
+}
+
+static bool ran_out(int cpu)
+{
+	return READ_ONCE(per_cpu(adelie_pool, cpu).misses) != per_cpu(supplies, cpu).misses_seen;
+}
+
+bool adelie_stacks_ran_out(void)
+{
+	int cpu;
+
+	for_each_online_cpu(cpu)
+		if (ran_out(cpu))
+			return true;
+
+	return false;
+}
+
+static void offer(int cpu)
+{
+	struct supply *supply = &per_cpu(supplies, cpu);
+
+	supply->size = clamp(supply->size << ran_out(cpu), MIN_POOL, MAX_POOL);
+	supply->misses_seen = READ_ONCE(per_cpu(adelie_pool, cpu).misses);
+	supply->offered = (struct adelie_stack_top *)epoch;
+
+	for (unsigned int i = 0; i < supply->size; i++) {
+		struct adelie_stack *stack = take_spare() ?: create();
+		struct adelie_stack_top *top;
+
+		if (!stack)
+			return;
+
+		adelie_open_window(&stack->window, stack->ptes);
+		top = top_of((void *)stack->window.address);
+		top->next = supply->offered;
+		top->epoch = epoch;
+		top->stack = stack;
+		supply->offered = top;
+	}
+}
+
+/* The TLBs have been flushed since the last were retired. */
+void adelie_offer_stacks(void)
+{
+	int cpu;
+
+	epoch++;
+	for_each_online_cpu(cpu)
+		offer(cpu);
+
+	while (nr_spares > MAX_SPARES)
+		destroy(take_spare());
+}
+
+/* On each CPU, in an interrupt that is not pinned. */
+void adelie_swap_stacks(void)
+{
+	struct adelie_pool *pool = this_cpu_ptr(&adelie_pool);
+	struct supply *supply = this_cpu_ptr(&supplies);
+
+	if (pool->epoch == epoch)
+		return;
+
+	supply->unused = pool->free;
+	supply->stale = pool->stale;
+	pool->free = supply->offered ?: (struct adelie_stack_top *)epoch;
+	pool->stale = NULL;
+	pool->epoch = epoch;
+	supply->offered = NULL;
+}
+
+/* The caller flushes the TLBs. */
+void adelie_retire_stacks(void)
+{
+	struct adelie_stack *stack, *next;
+	int cpu;
+
+	for_each_possible_cpu(cpu) {
+		struct supply *supply = &per_cpu(supplies, cpu);
+
+		/* Slowly, since the pool does not show how low it has been. */
+		if (retire_list(&supply->unused) > supply->size / 2 && epoch % 256 == 0)
+			supply->size -= supply->size / 4;
+		retire_list(&supply->stale);
+		retire_list(&supply->offered);
+	}
+
+	llist_for_each_entry_safe(stack, next, llist_del_all(&orphans), node)
+		retire(stack);
+}
+
+void adelie_release_stack(struct task_struct *dead)
+{
+	void *stack = adelie_stack_of((void *)dead->thread.sp);
+
+	if (stack)
+		llist_add(&top_of(stack)->stack->node, &orphans);
+}
+
+void adelie_count_stacks(unsigned int *stacks, unsigned long *misses)
+{
+	int cpu;
+
+	*stacks = nr_stacks;
+	*misses = 0;
+	for_each_possible_cpu(cpu)
+		*misses += READ_ONCE(per_cpu(adelie_pool, cpu).misses);
+}
+
+void *adelie_stack_for(const void *object)
+{
+	void *stack = adelie_stack_of(object);
+
+	return stack == adelie_stack_of((void *)current_stack_pointer) ? stack : NULL;
+}
+
+bool adelie_stack_info(unsigned long *sp, struct stack_info *info)
+{
+	void *stack = adelie_stack_of(sp);
+
+	if (!stack || !adelie_read_stack((unsigned long *)&top_of(stack)->caller_sp,
+					 (unsigned long *)&info->next_sp))
+		return false;
+
+	info->type = STACK_TYPE_ADELIE;
+	info->begin = stack;
+	info->end = (unsigned long *)&top_of(stack)->next;
+	return true;
+}

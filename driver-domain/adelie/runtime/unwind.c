@@ -1,0 +1,91 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* ORC, kallsyms and the exception tables know only home addresses. */
+
+#include <linux/uaccess.h>
+
+#include <asm/unwind.h>
+
+#include "private.h"
+
+/* Moves *address home if it is in a live generation, and returns that one's token. */
+static unsigned long bring_home(unsigned long *address)
+{
+	const struct adelie_module *m;
+
+	if (!is_vmalloc_or_module_addr((void *)*address))
+		return 0;
+
+	for_each_adelie_module(m) {
+		for (int i = 0; i < ARRAY_SIZE(m->generations); i++) {
+			unsigned long token = READ_ONCE(m->generations[i].token);
+
+			if (token && *address - address_of(m, token) < m->size) {
+				*address += m->home - address_of(m, token);
+				return token;
+			}
+		}
+	}
+
+	return 0;
+}
+
+unsigned long adelie_home_of(unsigned long address)
+{
+	guard(preempt_notrace)();
+	bring_home(&address);
+	return address;
+}
+
+bool adelie_moves(unsigned long home)
+{
+	const struct adelie_module *m;
+
+	guard(preempt_notrace)();
+	for_each_adelie_module(m)
+		if (m->keys && home - m->home < m->size)
+			return true;
+
+	return false;
+}
+
+__visible unsigned long adelie_decrypt(unsigned long value, unsigned long token,
+				       unsigned long fallback)
+{
+	const struct adelie_module *m = module_of(token);
+
+	if ((long)value < 0)
+		return value;
+
+	return m && value - key_of(m, token) < m->size ? value - key_of(m, token) + m->home :
+							 fallback;
+}
+
+bool adelie_read_stack(const unsigned long *word, unsigned long *value)
+{
+	__get_kernel_nofault(value, word, unsigned long, gone);
+	return true;
+gone:
+	return false;
+}
+
+void adelie_unwind(struct unwind_state *state)
+{
+	unsigned long token = 0, home;
+
+	if (state->regs) {
+		token = bring_home(&state->ip);
+		if (!token && state->full_regs)
+			adelie_read_stack(&state->regs->r15, &token);
+		state->adelie_token = token;
+	} else if ((long)state->ip >= 0) {
+		home = adelie_decrypt(state->ip, state->adelie_token, 0);
+
+		/* Or it is that of a call out of a module, with its token below it. */
+		if (!home && adelie_read_stack((unsigned long *)state->sp - 2, &token))
+			home = adelie_decrypt(state->ip, state->adelie_token = token, 0);
+		state->ip = home ?: state->ip;
+	} else if (state->ip < __START_KERNEL_map || this_cpu_read(adelie_running)) {
+		/* A trap that parks nothing may find one before it is encrypted. */
+		state->adelie_token = bring_home(&state->ip) ?: state->adelie_token;
+	}
+}

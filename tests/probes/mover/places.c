@@ -1,0 +1,195 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Where the module's code and stacks are, and who still refers to them. */
+
+#include <linux/completion.h>
+#include <linux/delay.h>
+#include <linux/kthread.h>
+#include <linux/module.h>
+
+#include "mover.h"
+
+#define DEPTH	5
+
+static struct task_struct *sleeper;
+static unsigned long sleepers_text, sleepers_sum, sleepers_slots[2];
+static DECLARE_COMPLETION(asleep);
+static DECLARE_COMPLETION(woken);
+static DECLARE_COMPLETION(finished);
+
+/* Where the module's text starts, as the code that is running sees it. */
+static noinline unsigned long real_text(void)
+{
+	unsigned long real, home;
+
+	/* The two are a few bytes apart, and a generation is whole pages from home. */
+	asm volatile(REAL_IP_IN_RAX "lea 0(%%rip), %1" : "=a" (real), "=r" (home));
+	return (unsigned long)THIS_MODULE->mem[MOD_TEXT].base + ((real - home + 16) & PAGE_MASK);
+}
+
+static __always_inline unsigned long stored_return_address(void)
+{
+	return READ_ONCE(((unsigned long *)__builtin_frame_address(0))[1]);
+}
+
+/* The code, its home, the stack, and the return address as it is stored. */
+void probe_where(struct seq_file *out, unsigned long unused)
+{
+	seq_printf(out, "%lx %lx %lx %lx", real_text(),
+		   (unsigned long)THIS_MODULE->mem[MOD_TEXT].base, current_stack_pointer,
+		   stored_return_address());
+}
+
+/* The frame, and whether it can be written and executed. */
+void probe_mapping(struct seq_file *out, unsigned long address)
+{
+	unsigned int level;
+	pte_t *pte = lookup_address(address, &level), value = pte ? READ_ONCE(*pte) : __pte(0);
+
+	if (pte_present(value))
+		seq_printf(out, "%lx %d %d", pte_pfn(value), !!pte_write(value), pte_exec(value));
+}
+
+/* This many addresses of the code, each from another generation. */
+void probe_sample(struct seq_file *out, unsigned long count)
+{
+	for (unsigned long last = 0, now; count && !fatal_signal_pending(current); last = now) {
+		now = real_text();
+		if (now != last) {
+			seq_printf(out, "%lx\n", now);
+			count--;
+		}
+		usleep_range(400, 450);
+	}
+}
+
+/* Bytes of the code, read through the generation that is running and through its home. */
+void probe_leak(struct seq_file *out, unsigned long unused)
+{
+	unsigned long flags, real, home = _THIS_IP_;
+
+	local_irq_save(flags);
+	real = READ_ONCE(*(unsigned long *)(real_ip() & -8));
+	local_irq_restore(flags);
+	seq_printf(out, "%lx %lx", real, READ_ONCE(*(unsigned long *)(home & -8)));
+}
+
+static noinline unsigned long sleep_deep_inside(unsigned long depth)
+{
+	unsigned long sum;
+
+	if (!depth) {
+		sleepers_text = real_text();
+		sleepers_slots[0] = stored_return_address();
+		complete(&asleep);
+		wait_for_completion(&woken);
+		sleepers_slots[1] = stored_return_address();
+		return 0;
+	}
+
+	sum = sleep_deep_inside(depth - 1);
+	OPTIMIZER_HIDE_VAR(sum);
+	return sum + depth;
+}
+
+static int sleep_then_report(void *unused)
+{
+	sleepers_sum = sleep_deep_inside(DEPTH);
+	kthread_complete_and_exit(&finished, 0);
+}
+
+void probe_sleep(struct seq_file *out, unsigned long unused)
+{
+	sleeper = kthread_run(sleep_then_report, NULL, "sleeper");
+	if (IS_ERR(sleeper))
+		return;
+
+	wait_for_completion(&asleep);
+	while (task_is_running(sleeper) || sleeper->on_cpu)
+		msleep(20);
+	seq_printf(out, "%lx %x", sleepers_text, sleeper->pid);
+}
+
+static unsigned int count_code_addresses(const unsigned long *word, const unsigned long *end)
+{
+	unsigned int count = 0;
+
+	for (; word < end; word++)
+		count += *word - sleepers_text < THIS_MODULE->mem[MOD_TEXT].size;
+	return count;
+}
+
+/* How many words of the sleeper's stacks point into the code in which it fell asleep. */
+void probe_scan(struct seq_file *out, unsigned long unused)
+{
+	unsigned long *sp = (unsigned long *)sleeper->thread.sp, *own = sleeper->stack;
+	unsigned int count = count_code_addresses(sp, PTR_ALIGN(sp, THREAD_SIZE));
+
+	if (PTR_ALIGN_DOWN(sp, THREAD_SIZE) != own)
+		count += count_code_addresses(own, own + THREAD_SIZE / sizeof(*own));
+	seq_printf(out, "%x", count);
+}
+
+/* What it has added up, and one of its return addresses as stored before and after. */
+void probe_wake(struct seq_file *out, unsigned long unused)
+{
+	complete(&woken);
+	wait_for_completion(&finished);
+	seq_printf(out, "%lx %lx %lx", sleepers_sum, sleepers_slots[0], sleepers_slots[1]);
+}
+
+static int end_inside(void *unused)
+{
+	kthread_complete_and_exit(&finished, 0);
+}
+
+/* This many threads end without returning from the module. */
+void probe_die(struct seq_file *out, unsigned long count)
+{
+	while (count-- && !IS_ERR(kthread_run(end_inside, NULL, "mortal"))) {
+		wait_for_completion(&finished);
+		usleep_range(2000, 2100);
+	}
+}
+
+static noinline unsigned long fibonacci(unsigned long n)
+{
+	unsigned long before;
+
+	if (n < 2)
+		return n;
+
+	before = fibonacci(n - 1);
+	OPTIMIZER_HIDE_VAR(before);
+	return before + fibonacci(n - 2);
+}
+
+/* Computes without leaving the module, until it has been in this many places or 5 s are over. */
+void probe_spin(struct seq_file *out, unsigned long wanted)
+{
+	unsigned long end = jiffies + 5 * HZ, last = 0, places = 0, wrong = 0;
+
+	while (places < wanted && time_before(jiffies, end)) {
+		unsigned long now = real_text();
+
+		wrong += fibonacci(15) != 610;
+		places += now != last;
+		last = now;
+	}
+
+	seq_printf(out, "%lx %lx", places, wrong);
+}
+
+/* Runs for this many milliseconds where nothing can carry it along. The code before and after. */
+void probe_hold(struct seq_file *out, unsigned long milliseconds)
+{
+	unsigned long before, after;
+
+	local_irq_disable();
+	before = real_text();
+	for (u64 end = rdtsc() + milliseconds * tsc_khz; rdtsc() < end;)
+		cpu_relax();
+	after = real_text();
+	local_irq_enable();
+
+	seq_printf(out, "%lx %lx", before, after);
+}
