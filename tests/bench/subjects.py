@@ -95,12 +95,22 @@ PROGRAMS = {
 }
 
 
-def small_kernel(setting: str, seed: int, name: str = "", **variables: str) -> Path:
-    """Its folder. The cache keeps it."""
-    name = name or f"{setting}-{seed}"
+def side_kernel(name: str, *options: str, **variables: str) -> Path:
+    """Its folder. The cache keeps it. Later options override earlier ones."""
     with tempfile.NamedTemporaryFile("w") as config:
-        print(SMALL_CONFIG.read_text(), KERNEL_OPTIONS[setting], file=config, flush=True)
-        environment = {**os.environ, "KERNEL_CONFIG": config.name, "SEED": str(seed), **variables}
+        print(*options, sep="\n", file=config, flush=True)
+        environment = {**os.environ, "KERNEL_CONFIG": config.name, **variables}
         if subprocess.run([TOP / "scripts/build-linux", name], env=environment).returncode:
             raise LabError(f"the {name} kernel did not build")
     return BUILD / "kernels" / name
+
+
+def small_kernel(setting: str, seed: int, name: str = "", **variables: str) -> Path:
+    options = SMALL_CONFIG.read_text(), KERNEL_OPTIONS[setting]
+    return side_kernel(name or f"{setting}-{seed}", *options, SEED=str(seed), **variables)
+
+
+def cloud_kernel() -> Path:
+    """Debian's cloud configuration. Its debug information would take as long again."""
+    debug = "# CONFIG_DEBUG_INFO_DWARF_TOOLCHAIN_DEFAULT is not set\nCONFIG_DEBUG_INFO_NONE=y"
+    return side_kernel("cloud", built(BUILD / "lab/debian-6.12/config").read_text(), debug)

@@ -1,0 +1,43 @@
+# SPDX-License-Identifier: MIT
+"""The kernel that Debian's cloud configuration gives. It takes an hour to build."""
+
+import lzma
+
+import pytest
+
+from bench.subjects import cloud_kernel
+from moving import report
+from probing import assert_healthy
+from relocatable import Relocatable
+from xenveil_lab import Kernel, PlainGuest, make_initrd
+
+pytestmark = pytest.mark.long
+
+
+def why_fixed(path):
+    """None if it moves, or has no code that stays loaded."""
+    module = Relocatable(lzma.decompress(path.read_bytes()))
+    if module.section(".rodata..adelie"):
+        return None
+    notes = bytes(module.section(".modinfo").data).decode("latin-1").split("\0")
+    reason = next((note.removeprefix("adelie_fixed=") for note in notes if note.startswith("adelie_fixed=")), None)
+    has_code = any(each.is_code and each.data and not each.name.startswith(".init") for each in module.sections)
+    return reason or ("it was not built to move" if has_code else None)
+
+
+def test_nearly_all_modules_move_and_the_others_load(tmp_path):
+    paths = sorted(cloud_kernel().glob("lib/modules/*/kernel/**/*.ko.xz"))
+    fixed = {path.name.removesuffix(".ko.xz"): reason for path in paths if (reason := why_fixed(path))}
+    print(
+        f"{len(paths) - len(fixed)} of {len(paths)} move.", *(f"{name}: {why}" for name, why in fixed.items()), sep="\n"
+    )
+    assert len(paths) > 1000
+    assert len(fixed) <= len(paths) * 0.05
+
+    kernel, sample = Kernel("cloud"), ("xfs", "btrfs", "nf_tables", "dm-crypt", "twofish-x86_64")
+    initrd = make_initrd(tmp_path / "initrd", kernel.drivers(*sample))
+    with PlainGuest(kernel.folder / "vmlinuz", initrd, "xenveil.require=diversity,lazarus,flare", 512) as guest:
+        modules = report(guest)["modules"]
+        assert [modules[name.replace("-", "_")]["moving"] for name in sample] == [name not in fixed for name in sample]
+        assert modules["twofish_x86_64"]["reason"] == fixed["twofish-x86_64"]
+        assert_healthy(guest)

@@ -1,0 +1,243 @@
+# SPDX-License-Identifier: MIT
+"""A module that looks at itself, on QEMU alone. The control is the same source, built the ordinary way."""
+
+import math
+import re
+from collections import Counter
+
+import pytest
+
+from moving import PERIOD, ask, moves, numbers, report, set_period
+from probing import PAGE, PROBES, assert_healthy
+from xenveil_lab import Kernel, LabError, PlainGuest, make_initrd
+
+MODULE_AREA = 0xFFFFFFFFC0000000
+ARENA_PAGES = 24 << 28
+# A CPU and a command line for each way of leaving a generation, and what the kernel then says of it.
+MITIGATIONS = {
+    "none": ("qemu64", "mitigations=off", "Vulnerable", False),
+    "retpoline": ("qemu64", "preempt=full", "Retpolines", False),
+    "lfence": ("qemu64", "spectre_v2=retpoline,lfence", "LFENCE", False),
+    "its": ("Skylake-Client", "retbleed=off indirect_target_selection=force", "Aligned branch/return thunks", False),
+    "retbleed": ("EPYC,-xsavec", "preempt=full", "untrained return thunk", True),
+    "call-depth": ("Skylake-Client", "spectre_v2=retpoline retbleed=stuff", "Stuffing", True),
+}
+CALLS = "123456789 55 1 12 6 on the stack"
+FIXUPS = "7 -14 -14 100 1"
+
+
+@pytest.fixture(scope="module")
+def boot(tmp_path_factory):
+    files = [PROBES / name for name in ("mover.ko", "unmoved.ko", "guest-probe")]
+    initrd = make_initrd(tmp_path_factory.mktemp("initrd") / "initrd", files=files)
+
+    def start(args="", cpu="qemu64"):
+        return PlainGuest(Kernel().folder / "vmlinuz", initrd, args, options=("-smp", "2", "-cpu", f"{cpu},+rdrand"))
+
+    return start
+
+
+@pytest.fixture(scope="module")
+def running(boot):
+    with boot("preempt=full") as guest:
+        yield guest
+
+
+@pytest.fixture(params=["mover"])
+def guest(running, request):
+    running.run(f"echo 20 >{PERIOD}; insmod /{request.param}.ko; dmesg -c >/dev/null")
+    yield running
+    running.run("rmmod mover")
+    assert_healthy(running)
+
+
+both_ways = pytest.mark.parametrize("guest", ["mover", "unmoved"], indirect=True)
+
+
+def is_moving(guest):
+    return report(guest)["modules"]["mover"]["moving"]
+
+
+def mapping(guest, address):
+    """(frame, writable, executable), or None."""
+    return tuple(numbers(guest, "mapping", address)) or None
+
+
+def wait_for_moves(guest, count):
+    guest.run(
+        "moves() { sed -n 's/^mover moves=\\([0-9]*\\).*/\\1/p' /proc/adelie; }\n"
+        f"goal=$(($(moves) + {count})); while [ $(moves) -lt $goal ]; do :; done"
+    )
+
+
+@both_ways
+def test_code_stack_and_key_change(guest):
+    first = numbers(guest, "where")
+    guest.run("sleep 0.2")
+    second = numbers(guest, "where")
+    code, home, _, stored = first
+    if is_moving(guest):
+        assert [a != b for a, b in zip(first, second, strict=True)] == [True, False, True, True]
+        assert code < MODULE_AREA <= home
+        assert stored < 1 << 63
+    else:
+        assert code == home == second[0]
+        assert MODULE_AREA <= stored == second[3]
+
+
+def test_generation_is_an_alias_that_lasts_only_while_it_is_current(guest):
+    set_period(guest, 0)
+    code, home, stack, _ = numbers(guest, "where")
+    guest.run("sleep 0.5")
+    assert numbers(guest, "where")[0] == code
+    frame = mapping(guest, home)[0]
+    assert (mapping(guest, code), mapping(guest, home)) == ((frame, 0, 1), (frame, 0, 0))
+
+    set_period(guest, 300)
+    wait_for_moves(guest, 1)
+    assert (mapping(guest, code), mapping(guest, stack)) == (None, None)
+
+
+def test_keys_and_gates_are_read_only(guest):
+    set_period(guest, 0)
+    keys = int(guest.run("cat /sys/module/mover/sections/.rodata..adelie"), 16)
+    fixed = min(int(each, 16) for each in guest.run("cat /sys/module/mover/sections/.text..fixed*").split())
+    code, home, _, _ = numbers(guest, "where")
+    direct_map = guest.symbols("page_offset_base")["page_offset_base"]
+    direct_map = int.from_bytes(bytes.fromhex(guest.run(f"/guest-probe read {direct_map:x} 8")), "little")
+    for address in keys, code + fixed // PAGE * PAGE - home:
+        frame, writable, _ = mapping(guest, address)
+        assert (writable, mapping(guest, direct_map + frame * PAGE)[1:]) == (0, (0, 0))
+
+
+def test_running_call_keeps_its_generation_until_it_can_leave(guest):
+    set_period(guest, 1)
+    before, after = numbers(guest, "hold", 100)
+    wait_for_moves(guest, 2)
+    assert (before, mapping(guest, before)) == (after, None)
+
+
+@both_ways
+def test_sleeper_pins_nothing_and_holds_no_address(guest):
+    set_period(guest, 0)
+    code, pid = numbers(guest, "sleep")
+    found = numbers(guest, "scan")[0]
+    set_period(guest, 5)
+    guest.run("sleep 0.2")
+    frames = re.findall(r"\] (\w+)", guest.run(f"cat /proc/{pid}/stack"))
+    still_mapped = bool(mapping(guest, code))
+    total, before, after = numbers(guest, "wake")
+
+    assert frames[-3:] == ["kthread", "ret_from_fork", "ret_from_fork_asm"]
+    assert (frames.count("sleep_deep_inside"), total) == (6, 15)
+    assert (found > 0, still_mapped, before == after) == (not is_moving(guest),) * 3
+
+
+def test_threads_that_end_inside_give_their_stacks_back(guest):
+    set_period(guest, 2)
+    ask(guest, "die", 300)
+    assert report(guest)["stacks"] < 100
+
+
+def test_placements_are_uniform(guest, long):
+    set_period(guest, 1)
+    pages = [address // PAGE for address in numbers(guest, "sample", 10_000 if long else 2000)]
+    assert len(set(pages)) >= len(pages) - 2
+    assert report(guest)["entropy_bits"] == round(math.log2(ARENA_PAGES), 1) >= 32
+
+    start = min(pages) >> 27 << 27
+    assert max(pages) - start < ARENA_PAGES
+    parts = [lambda page: (page - start) * 64 // ARENA_PAGES]
+    parts += [lambda page, shift=shift: page >> shift & 63 for shift in range(0, 22, 3)]
+    for part in parts:
+        counts, expected = Counter(map(part, pages)), len(pages) / 64
+        # Chi-square with 63 degrees of freedom. Chance leaves these bounds once in a million.
+        assert 22 < sum((counts[cell] - expected) ** 2 / expected for cell in range(64)) < 135
+
+
+@both_ways
+def test_warning_has_its_backtrace(guest):
+    assert ask(guest, "warn") == "survived"
+    log = guest.run("dmesg -c")
+    assert re.search(r"WARNING: CPU.* complain_inner\+", log)
+    reliable = re.findall(r"(?m)^(?:\[.*\])? +(\w+)[\w.]*\+0x", log)
+    wanted = ["complain_outer", "probe_warn", "seq_read_iter", "vfs_read", "do_syscall_64"]
+    assert [name for name in dict.fromkeys(reliable) if name in wanted] == wanted
+
+
+@both_ways
+def test_backtrace_and_return_address(guest):
+    *frames, caller = (line.split()[-2 if line.endswith("]") else -1] for line in ask(guest, "trace").splitlines())
+    wanted = ["trace_inner", "probe_trace", "show", "seq_read_iter", "do_syscall_64"]
+    assert [name for name in dict.fromkeys(each.partition(".")[0] for each in frames) if name in wanted] == wanted
+    # A move between the function's start and its question leaves only the module to name.
+    assert caller.partition(".")[0] in ("probe_trace", "adelie_caller")
+
+
+def test_jump_label_is_patched_under_a_running_call(guest):
+    set_period(guest, 1)
+    ask_for = "ask() { exec 3<>/sys/kernel/debug/mover; echo label $1 >&3; cat <&3; echo; }\n"
+    answers = guest.run(
+        f"{ask_for}(while [ ! -e /run/stop ]; do ask 100000; done >/dev/null) &\n"
+        "for i in $(seq 20); do ask 1; ask 0; done; touch /run/stop; wait; rm /run/stop"
+    )
+    assert answers.split() == ["1", "0"] * 20
+
+
+def test_wrappers_can_be_traced_and_moving_code_refuses_a_probe(guest):
+    tracing = "cd /sys/kernel/debug/tracing"
+    guest.run(f"{tracing}; echo p:null null_ioctl >kprobe_events; echo 1 >events/kprobes/enable")
+    guest.run("/guest-probe loop ioctl 1")
+    assert "(null_ioctl+0x0/" in guest.run(f"{tracing}; cat trace; echo 0 >events/kprobes/enable; : >kprobe_events")
+    assert guest.attempt(f"{tracing}; echo p:inner null_ioctl.moving >kprobe_events").status != 0
+    assert "null_ioctl.moving [mover] moves" in guest.run("dmesg")
+
+
+def test_status_and_period(guest):
+    set_period(guest, 50)
+    wait_for_moves(guest, 20)
+    module = report(guest)["modules"]["mover"]
+    assert (module["generations"], module["moves"] >= 20, module["period_us"] > 25_000) == (1, True, True)
+    assert not re.search("[0-9a-f]{12}", guest.run("cat /proc/adelie"))
+
+    for wrong in "-1", "soon", "3600001":
+        assert guest.attempt(f"echo {wrong} >{PERIOD}").status != 0
+    assert "from 0 to 3600000, and stays 50" in guest.run("dmesg")
+
+
+def test_loading_and_unloading_under_load(running):
+    set_period(running, 1)
+    running.run(
+        "(while [ ! -e /run/stop ]; do /guest-probe loop ioctl 300; done || true) >/dev/null 2>&1 &\n"
+        "for i in $(seq 15); do insmod /mover.ko; while grep -q moves=1.p /proc/adelie; do :; done\n"
+        "until rmmod mover 2>/dev/null; do :; done; done\n"
+        "touch /run/stop; wait; rm /run/stop"
+    )
+    assert moves(running) == {}
+    assert_healthy(running)
+
+
+@pytest.mark.parametrize("mitigation", MITIGATIONS)
+def test_each_mitigation_stays_in_force(boot, mitigation):
+    cpu, args, claim, near = MITIGATIONS[mitigation]
+    with boot(f"{args} adelie.period_ms=1", cpu) as guest:
+        assert claim in guest.run("cat /sys/devices/system/cpu/vulnerabilities/*")
+        for module, places in ("unmoved", 1), ("mover", 100):
+            guest.run(f"rmmod mover || true; insmod /{module}.ko")
+            assert (ask(guest, "calls"), ask(guest, "fixups")) == (CALLS, FIXUPS)
+            if "preempt=full" not in args:
+                # The probe spins without yielding, so the mover needs the other CPU.
+                guest.run("taskset -p 2 $PPID; for mover in $(pidof adelie); do taskset -p 1 $mover; done")
+            assert numbers(guest, "spin", places) == [places, 0]
+        assert (numbers(guest, "where")[0] >= MODULE_AREA, report(guest)["entropy_bits"] < 18) == (near, near)
+        assert_healthy(guest)
+
+
+def test_required_layer_refuses_a_module_that_stays(boot):
+    with boot("xenveil.require=adelie") as guest:
+        assert guest.attempt("insmod /unmoved.ko").status != 0
+        assert "not loading mover, which xenveil.require= wants to move: it was not built to" in guest.run("dmesg")
+        guest.run("insmod /mover.ko")
+    refusal = "adelie is required but not in force"
+    with pytest.raises(LabError, match=refusal), boot("xenveil.require=adelie adelie.period_ms=0"):
+        pass

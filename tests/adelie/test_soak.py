@@ -1,0 +1,86 @@
+# SPDX-License-Identifier: MIT
+"""On a small kernel that checks its locks, and takes only signed and compressed modules."""
+
+import lzma
+import re
+from pathlib import Path
+
+import pytest
+
+from bench.subjects import SMALL_CONFIG, side_kernel
+from moving import (
+    DEVICE_DRIVERS,
+    SET_UP_DEVICES,
+    TRANSFERS,
+    moves,
+    new_data,
+    report,
+    set_period,
+    transfer,
+    with_devices,
+)
+from probing import assert_healthy
+from xenveil_lab import Kernel, PlainGuest, make_initrd
+
+pytestmark = pytest.mark.long
+
+MOVES = 100_000
+# What the kernel's caches and the size of the pools make of it, in KiB. A page a move would be 400 MiB.
+SLACK = 1024
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    side_kernel("checked", SMALL_CONFIG.read_text(), Path(__file__).with_name("debug.config").read_text())
+    return Kernel("checked")
+
+
+def test_signed_and_compressed_module_moves(kernel, tmp_path):
+    (packed,) = kernel.modules("fuse")
+    signed = lzma.decompress(packed.read_bytes())
+    assert signed.endswith(b"~Module signature appended~\n")
+    (tmp_path / "changed.ko").write_bytes(signed.replace(b"fuse_dev_read", b"fuse_dev_reed"))
+    files = [packed, tmp_path / "changed.ko", Kernel().folder.parent / "probes/guest-probe"]
+    with PlainGuest(kernel.folder / "vmlinuz", make_initrd(tmp_path / "initrd", files=files)) as guest:
+        assert "rejected" in guest.attempt("insmod /changed.ko").output
+        guest.run(f"insmod /{packed.name}; sleep 0.3")
+        assert moves(guest)["fuse"] > 2
+        assert "no symbol version" not in guest.run("dmesg")
+
+
+def usage(guest):
+    """KiB in use, apart from the pools' stacks, and KiB of page tables."""
+    text = guest.run("sync; echo 3 >/proc/sys/vm/drop_caches; sleep 3; cat /proc/meminfo")
+    found = {name: int(size) for name, size in re.findall(r"(\w+): +(\d+)", text)}
+    # Four pages, and three of tables.
+    return found["MemTotal"] - found["MemFree"] - 28 * report(guest)["stacks"], found["PageTables"]
+
+
+def test_soak(kernel, tmp_path):
+    drivers, args = (
+        kernel.drivers(*DEVICE_DRIVERS),
+        "xenveil.require=adelie sysctl.vm.percpu_pagelist_high_fraction=9999",
+    )
+    with with_devices(kernel.folder / "vmlinuz", drivers, tmp_path, args, ("-smp", "2")) as guest:
+        guest.run(SET_UP_DEVICES, 600)
+        set_period(guest, 1)
+
+        def load_until(goal):
+            rounds = 0
+            while min(moves(guest).values()) < goal:
+                checksum = new_data(guest, 2048)
+                assert [transfer(guest, path) for path in TRANSFERS] == [checksum] * len(TRANSFERS)
+                rounds += 1
+            return rounds
+
+        guest.run("ping -q -i 0.01 -s 1400 192.0.2.2 >/dev/null 2>&1 &")
+        load_until(MOVES // 10)
+        before = usage(guest)
+        rounds = load_until(MOVES + MOVES // 10)
+        after = usage(guest)
+
+        print(f"{rounds} rounds; KiB in use and in page tables: {before}, then {after}; {report(guest)}")
+        assert after[0] < before[0] + SLACK
+        assert after[1] <= before[1] + 16
+        assert re.search(r"debug_locks: +1", guest.run("cat /proc/lockdep_stats"))
+        assert_healthy(guest)

@@ -1,0 +1,88 @@
+# SPDX-License-Identifier: MIT
+"""Guests with moving modules, and data for their drivers to move."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from xenveil import moving_modules
+from xenveil_lab import BUILD, PlainGuest, make_initrd
+from xenveil_lab.agent import Agent
+from xenveil_lab.common import tool
+
+PROBES = BUILD / "probes"
+PERIOD = "/sys/module/adelie/parameters/period_ms"
+DEVICE_DRIVERS = ("e1000", "e1000e", "nvme", "xhci-pci", "usb-storage", "fuse", "ext4")
+
+# The second NIC goes into a namespace of its own, so that packets to it cross the wire.
+SET_UP_DEVICES = """
+until [ -e /dev/nvme0n1 ] && [ -e /dev/sda ]; do usleep 100000; done
+unshare -n sleep 1000000 >/dev/null 2>&1 &
+echo $! >/run/far; usleep 200000
+ip link set eth1 netns $(cat /run/far)
+ip address add 192.0.2.1/24 dev eth0; ip link set eth0 up
+nsenter -t $(cat /run/far) -n sh -c 'ip address add 192.0.2.2/24 dev eth1; ip link set eth1 up'
+until ping -c 1 -W 1 192.0.2.2 >/dev/null; do :; done
+mount /dev/nvme0n1 /mnt; touch /fused; /fuse-probe /fused
+"""
+
+# Each prints /data after it has been through the drivers.
+_STORE = "dd if=/data of={0} bs=256k conv=fsync 2>/dev/null; echo 3 >/proc/sys/vm/drop_caches; head -c $size {0}"
+TRANSFERS = {
+    "e1000 to e1000e": "nsenter -t $(cat /run/far) -n nc -l -p 1 -e cat /data & usleep 100000;"
+    " nc 192.0.2.2 1 -e sh -c 'cat >/run/got'; cat /run/got",
+    "e1000e to e1000": "nc -l -p 1 -e cat /data & usleep 100000;"
+    " nsenter -t $(cat /run/far) -n nc 192.0.2.1 1 -e sh -c 'cat >/run/got'; cat /run/got",
+    "ext4": _STORE.format("/mnt/file"),
+    "usb-storage on xhci": _STORE.format("/dev/sda"),
+    "fuse": _STORE.format("/fused"),
+}
+
+
+def report(guest: Agent) -> dict[str, Any]:
+    return moving_modules.parse(guest.run("cat /proc/adelie"))
+
+
+def moves(guest: Agent) -> dict[str, int]:
+    return {name: module.get("moves", 0) for name, module in report(guest)["modules"].items()}
+
+
+def set_period(guest: Agent, milliseconds: int) -> None:
+    guest.run(f"echo {milliseconds} >{PERIOD}")
+
+
+def ask(guest: Agent, probe: str, argument: int = 0) -> str:
+    """Of tests/probes/mover."""
+    return guest.run(f"exec 3<>/sys/kernel/debug/mover; echo {probe} {argument:x} >&3; cat <&3", 300)
+
+
+def numbers(guest: Agent, probe: str, argument: int = 0) -> list[int]:
+    return [int(word, 16) for word in ask(guest, probe, argument).split()]
+
+
+def new_data(guest: Agent, kib: int) -> str:
+    """Returns its checksum."""
+    return guest.run(f"head -c {kib << 10} /dev/urandom >/data; md5sum </data")
+
+
+def transfer(guest: Agent, name: str) -> str:
+    return guest.run(f"size=$(wc -c </data); ({TRANSFERS[name]}) | md5sum", 300)
+
+
+def with_devices(
+    kernel: Path, drivers: Iterable[Path], scratch: Path, args: str = "", options: Iterable[str] = ()
+) -> PlainGuest:
+    """On QEMU alone. Its two NICs are wired to each other and to nothing else."""
+    for name in "nvme", "usb":
+        (scratch / f"{name}.img").unlink(missing_ok=True)
+        tool("mke2fs", "-q", "-t", "ext4", "-b", "4096", scratch / f"{name}.img", "128M")
+    folder = str(scratch).replace(",", ",,")
+    devices = [
+        *"-netdev hubport,id=left,hubid=0 -device e1000,netdev=left,romfile=".split(),
+        *"-netdev hubport,id=right,hubid=0 -device e1000e,netdev=right,romfile=".split(),
+        *("-drive", f"file={folder}/nvme.img,id=nvme,if=none,format=raw,cache=unsafe"),
+        *("-drive", f"file={folder}/usb.img,id=usb,if=none,format=raw,cache=unsafe"),
+        *"-device nvme,drive=nvme,serial=1 -device qemu-xhci -device usb-storage,drive=usb".split(),
+    ]
+    initrd = make_initrd(scratch / "initrd", drivers, [PROBES / "fuse-probe", PROBES / "guest-probe"])
+    return PlainGuest(kernel, initrd, f"usb_storage.delay_use=0 {args}", 384, [*devices, *options])
