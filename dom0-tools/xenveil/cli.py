@@ -37,6 +37,16 @@ def _audit(args: argparse.Namespace) -> None:
         raise XenveilError(f"expected, and not shown to be in force: {', '.join(report['failed'])}")
 
 
+def _check(args: argparse.Namespace) -> None:
+    from . import check, host
+
+    report = check.collect(args.config, args.kernel, host.Host())
+    _print(args, report, check.render(report))
+    if not report["ok"]:
+        sys.stdout.flush()
+        raise XenveilError("the guest would not start, or not get what its config asks for")
+
+
 def _inspect(args: argparse.Namespace) -> None:
     from . import inspection
 
@@ -110,6 +120,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="LAYER,...",
         help="exit 1 unless these pass (default: those that the config asks for or the guest reports)",
     )
+
+    command = commands.add_parser("check", parents=[reporting], help="would a guest get what its config asks for")
+    command.set_defaults(run=_check)
+    command.add_argument("config", type=Path, metavar="CONFIG", help="an xl config, or a libvirt domain's XML")
+    command.add_argument("--kernel", type=Path, help="a copy of the guest's kernel, if the config does not lead to it")
 
     command = commands.add_parser("inspect", parents=[reading, reporting], help="what a kernel image supports")
     command.set_defaults(run=_inspect)

@@ -126,6 +126,13 @@ def find_payload(file: bytearray) -> Payload | None:
     return payload
 
 
+def guest_memory(ram_end: int, ramdisk_size: int = 0, cmdline: bytes = b"") -> Memory:
+    """What is left for the kernel. The builder puts the ramdisk behind the entry area."""
+    memory = Memory(((ENTRY_ADDRESS + ENTRY_SIZE + ramdisk_size, ram_end),), 1)
+    _call("apply_cmdline", byref(memory), cmdline)
+    return memory
+
+
 class Kernel:
     """An ELF file and its relocations. Addresses are physical ones, as linked."""
 
@@ -152,8 +159,10 @@ class Kernel:
         return plan
 
     def place(self, ram_end: int, seed: bytes) -> Layout:
+        return self.place_in(guest_memory(ram_end), seed)
+
+    def place_in(self, memory: Memory, seed: bytes) -> Layout:
         layout = Layout()
-        memory = Memory(((ENTRY_ADDRESS + ENTRY_SIZE, ram_end),), 1)
         _call("place", byref(layout), byref(self.image), byref(memory), seed)
         return layout
 

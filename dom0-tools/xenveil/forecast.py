@@ -1,0 +1,173 @@
+# SPDX-License-Identifier: MIT
+"""Which layers a config and its kernel would put in force. It follows the builder's and the kernel's own checks."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from . import XenveilError, kernel_file, loader, randomize
+from .guest_config import Findings, GuestConfig, Text, quoted
+from .kernel_file import KernelFile
+from .kernel_parameters import REQUIRE, KernelParameters
+from .settings import Settings
+
+# The types for which libxl takes the settings.
+PROTECTED_TYPES = ("pvh",)
+TYPE_NAMES = {"pv": "PV", "pvshim": "PV shim", "pvh": "PVH", "hvm": "HVM"}
+GZIP_MAGIC = b"\x1f\x8b"
+MAX_UNZIPPED = 1 << 30
+MAX_RAM = 512 << 30
+
+
+class Verdict(NamedTuple):
+    result: str
+    detail: str = ""
+
+
+YES = Verdict("yes")
+KERNEL_UNSEEN = Verdict("unknown", "it depends on the kernel")
+
+
+def _no(reason: object) -> Verdict:
+    return Verdict("no", str(reason))
+
+
+class Forecast:
+    def __init__(
+        self, config: GuestConfig, settings: Settings, parameters: KernelParameters, findings: Findings, in_dom0: bool
+    ):
+        self._config, self._settings, self._parameters = config, settings, parameters
+        self._findings, self._in_dom0 = findings, in_dom0
+        self._file: KernelFile | None = None
+        self._refusal: str | None = None
+        self._ramdisk_size = 0
+
+    def _find(self, what: str, named: Text) -> Path | None:
+        path = Path(named.value)
+        if not path.is_absolute():
+            self._findings.warning(f"the {what} is looked for where the toolstack runs; give its full path", named.line)
+        # Unlike Path's, these say no to a name that is too long or a folder that is closed.
+        is_file = os.path.isfile(path)  # noqa: PTH113
+        if is_file and os.access(path, os.R_OK):
+            return path
+        if os.path.exists(path) and not is_file:  # noqa: PTH110
+            self._findings.error(f"the {what} {quoted(named.value)} is not a file; check the path", named.line)
+        elif os.geteuid() and (is_file or self._in_dom0):
+            self._findings.unknown(f"the {what} {quoted(named.value)} cannot be read; use sudo", named.line)
+        elif self._in_dom0:
+            self._findings.error(f"there is no {what} {quoted(named.value)}; check the path", named.line)
+        else:
+            remedy = "name a copy with --kernel" if what == "kernel" else "run this on the host"
+            self._findings.unknown(f"the {what} {quoted(named.value)} is not on this machine; {remedy}", named.line)
+        return None
+
+    def _measure_ramdisk(self, path: Path) -> None:
+        """The builder unpacks one in gzip."""
+        with path.open("rb") as file:
+            magic = file.read(len(GZIP_MAGIC))
+            self._ramdisk_size = file.seek(0, os.SEEK_END)
+            file.seek(max(self._ramdisk_size - 4, 0))
+            unzipped = int.from_bytes(file.read(4), "little")
+        if magic == GZIP_MAGIC and unzipped <= MAX_UNZIPPED:
+            self._ramdisk_size = max(self._ramdisk_size, unzipped)
+
+    def open_kernel(self, given: Path | None) -> None:
+        config, path = self._config, given
+        if config.bootloader or not config.kernel:
+            unseen = "the parameters that its boot menu adds" if given else "its kernel; name a copy with --kernel"
+            self._findings.unknown(f"the guest boots from its own disk, which hides {unseen}")
+        else:
+            path = given or self._find("kernel", config.kernel)
+            if config.ramdisk and (ramdisk := self._find("ramdisk", config.ramdisk)):
+                self._measure_ramdisk(ramdisk)
+        if not path:
+            return
+        try:
+            self._file = kernel_file.read(path)
+        except XenveilError as refusal:
+            if given:
+                raise
+            self._refusal = str(refusal)
+            if not self._settings.layers:
+                self._findings.unknown(f"what the kernel does, if it is a boot loader such as GRUB: {refusal}")
+            return
+        if config.type == "pvh" and not randomize.supports_pvh(self._file.kernel):
+            self._findings.error("the kernel cannot boot as a PVH guest; use one built with CONFIG_XEN_PVH=y")
+        if self._parameters.required and not self.obeys_require:
+            self._findings.warning(f"this kernel ignores {REQUIRE}=, so nothing stops it on a stock Xen; use xenveil's")
+
+    @property
+    def obeys_require(self) -> bool:
+        return not self._file or bool(self._file.kernel.image.layers)
+
+    def _by_builder(self, layer: str) -> Verdict:
+        if self._config.type not in PROTECTED_TYPES:
+            remedy = "remove pvshim" if self._config.type == "pvshim" else f"set {self._config.spell('type', 'pvh')}"
+            return _no(f"it does not work for {TYPE_NAMES[self._config.type]} guests; {remedy}")
+        if layer == "khide" and self._config.khide_obstacles:
+            return _no(self._config.khide_obstacles[0])
+        if self._refusal:
+            return _no(self._refusal)
+        try:
+            return self._khide() if layer == "khide" else self._randomized(layer == "fgkaslr")
+        except loader.LoaderError as refusal:
+            return _no(refusal)
+
+    def _randomized(self, shuffled: bool) -> Verdict:
+        ram_end = max(min(self._config.memory_mb << 20, MAX_RAM), 0)
+        memory = loader.guest_memory(ram_end, self._ramdisk_size, self._parameters.raw)
+        if not self._file:
+            return KERNEL_UNSEEN
+        kernel, seed = self._file.kernel, bytes(loader.SEED_SIZE)
+        if not self._file.bzimage and not kernel.image.randomized:
+            raise loader.error("NOT_BZIMAGE")
+        kernel.check_relocatable()
+        kernel.load(0, loader.draw_order(kernel.plan(), seed) if shuffled else None)
+        kernel.place_in(memory, seed)
+        return YES
+
+    def _khide(self) -> Verdict:
+        for name in "retbleed", "indirect_target_selection":
+            if "stuff" in self._parameters.values(name):
+                return Verdict("unknown", f"the guest panics on a CPU that needs {name}=stuff; remove that parameter")
+        verdict = self._declared("khide")
+        if verdict == YES and self._file and self._file.kernel.image.plan:
+            code = sum(loader.unit_sizes(self._file.kernel.plan()))
+            if code > self._settings.khide_memory_mb << 20:
+                return _no(f"the kernel alone has over {code >> 20} MiB of code, so it panics; raise khide_memory")
+        return verdict
+
+    def _declared(self, layer: str) -> Verdict:
+        if not self._file:
+            return KERNEL_UNSEEN
+        if self._file.kernel.image.layers & loader.DECLARED_LAYERS[layer]:
+            return YES
+        return _no(f"the kernel lacks it; boot xenveil's guest kernel (CONFIG_XENVEIL_{layer.upper()}=y)")
+
+    def _without_builder(self, layer: str) -> Verdict:
+        """A kernel may have been randomized beforehand, or do it itself."""
+        value = {"kaslr": "base", "fgkaslr": "function", "khide": "1"}[layer]
+        off = _no(f"it needs {self._config.spell(layer.removeprefix('fg'), value)}")
+        if layer == "khide" or (layer == "kaslr" and self._config.type in ("pv", "pvshim")):
+            return off
+        if self._file and self._file.kernel.image.randomized:
+            if layer == "fgkaslr":
+                return (
+                    YES if self._file.bzimage else Verdict("unknown", "it depends on the mode of 'xenveil randomize'")
+                )
+            if not self._file.bzimage:
+                return Verdict("yes", "by 'xenveil randomize', and the same at every boot")
+        if layer == "kaslr" and (self._config.type == "hvm" or self._refusal):
+            return Verdict("unknown", "only by the kernel's own decompressor")
+        return off
+
+    def of(self, layer: str) -> Verdict:
+        if layer in self._settings.layers:
+            return self._by_builder(layer)
+        if switch := self._parameters.switch_against(layer):
+            return _no(f"the kernel's command line has {quoted(switch)}; remove that")
+        if layer in ("kaslr", "fgkaslr", "khide"):
+            return self._without_builder(layer)
+        if layer in ("lazarus", "flare") and self._config.type in ("pv", "pvshim"):
+            return _no(f"a PV guest's page tables are Xen's; set {self._config.spell('type', 'pvh')}")
+        return self._declared(layer)

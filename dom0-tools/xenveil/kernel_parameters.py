@@ -1,0 +1,86 @@
+# SPDX-License-Identifier: MIT
+"""A guest's kernel command line, as Linux reads it, and the slips that make it lose a protection."""
+
+import os
+import re
+from itertools import takewhile
+
+from . import LAYERS
+from .guest_config import OWN_KEYS, PREFIX, Findings, Text, closest, foreign_character, quoted
+
+MAX_LENGTH = 2047
+REQUIRE = f"{PREFIX}require"
+SWITCHES = ("lazarus", "flare")
+ADELIE_PERIOD = "adelie.period_ms"
+KNOWN = (REQUIRE, ADELIE_PERIOD, *SWITCHES)
+# To Linux, Latin-1's no-break space is a space too.
+WORD = re.compile(rb'(?:[^\s\xa0"]|"[^"]*"?)+')
+# kstrtobool() looks no further than this.
+BOOLEAN = re.compile(r"([yt1]|on)|[nf0]|of", re.I)
+
+
+def _split(word: str) -> tuple[str, str | None]:
+    name, equals, value = word.removeprefix('"').partition("=")
+    if word.startswith('"') or value.startswith('"'):
+        name, value = (name, value.removeprefix('"').removesuffix('"')) if equals else (name.removesuffix('"'), "")
+    return name.replace("-", "_") if name != "--" else name, value if equals else None
+
+
+class KernelParameters:
+    def __init__(self, cmdline: Text | None, findings: Findings):
+        text, self._line = cmdline or Text("", None)
+        self._findings = findings
+        self.raw = os.fsencode(text)
+        words = [_split(os.fsdecode(word)) for word in WORD.findall(self.raw[:MAX_LENGTH])]
+        self._parameters = list(takewhile(lambda each: each != ("--", None), words))
+        self.required = [layer for names in self.values(REQUIRE) for layer in names.split(",") if layer]
+
+        if stray := foreign_character(text):
+            self._findings.warning(f"in the kernel's command line, {stray}", self._line)
+        if len(self.raw) > MAX_LENGTH:
+            self._error(f"Linux cuts its command line after {MAX_LENGTH:,} bytes; shorten it")
+        for name, _ in words[len(self._parameters) :]:
+            if name in KNOWN:
+                self._error(f'{name} comes after "--", and so goes to init; move it forward')
+        for name, value in self._parameters:
+            self._check(name, value)
+        for layer in self.required:
+            if layer not in LAYERS:
+                meant = closest(layer, LAYERS)
+                remedy = f'did you mean "{meant}"?' if meant else f"choose from {', '.join(LAYERS)}"
+                self._error(f"{REQUIRE}= names {quoted(layer)}, which is no layer, so the guest powers off; {remedy}")
+
+    def _error(self, message: str) -> None:
+        self._findings.error(message, self._line)
+
+    def _check(self, name: str, value: str | None) -> None:
+        if f"{REQUIRE}=" in (value or ""):
+            self._error(f"{REQUIRE}= is part of the value of {quoted(name)}; add a space, or close the quote")
+        elif name in SWITCHES and value is not None:
+            if not BOOLEAN.match(value):
+                self._error(f"Linux ignores {quoted(f'{name}={value}')}; write on or off")
+        elif name == ADELIE_PERIOD:
+            if not re.fullmatch(r"[0-9]{1,9}", value or ""):
+                self._error(f"{name} needs a number of milliseconds")
+        elif name == REQUIRE:
+            if not value:
+                self._error(f"{REQUIRE} names no layer; write {REQUIRE}=LAYER,... without spaces")
+        elif name.removeprefix(PREFIX) in OWN_KEYS and value is not None:
+            self._error(f"Linux ignores {quoted(name)}; it is a setting for the toolstack, not for the kernel")
+        elif set(name.split(",")) & set(LAYERS):
+            self._error(f"Linux ignores {quoted(name)}; list layers in {REQUIRE}=, with commas and without spaces")
+        elif meant := closest(name, KNOWN) or (name.lower().startswith("xenveil") and REQUIRE):
+            self._error(f'Linux ignores {quoted(name)}; did you mean "{meant}"?')
+
+    def values(self, wanted: str) -> list[str]:
+        return [value or "" for name, value in self._parameters if name == wanted]
+
+    def switch_against(self, layer: str) -> str | None:
+        """The parameter that turns this layer off."""
+        if layer == "kaslr":
+            return "nokaslr" if self.values("nokaslr") else None
+        if layer == "adelie":
+            periods = self.values(ADELIE_PERIOD)
+            return f"{ADELIE_PERIOD}=0" if periods and re.fullmatch("0+", periods[-1]) else None
+        said = [match for value in self.values(layer) if (match := BOOLEAN.match(value))]
+        return f"{layer}={said[-1].string}" if layer in SWITCHES and said and not said[-1][1] else None

@@ -1,0 +1,267 @@
+# SPDX-License-Identifier: MIT
+"""xenveil check gives the right answer, or names the cause."""
+
+import gzip
+import json
+import os
+
+import pytest
+
+import images
+from xenveil import check
+from xenveil.host import Host
+from xenveil_lab import BUILD, Kernel
+
+KERNEL = BUILD / "guest/vmlinuz"
+DEBIAN = Kernel("debian-6.1").folder / "vmlinuz"
+REQUIRE = "xenveil.require=kaslr,fgkaslr,diversity,khide,lazarus,flare"
+XL = f"""\
+name = "work"
+type = "pvh"
+kernel = "{KERNEL}"
+cmdline = "console=hvc0 {REQUIRE}"
+memory = 1024
+kaslr = "function"
+khide = 1
+"""
+XML = f"""\
+<domain type='xen' xmlns:xen='http://libvirt.org/schemas/domain/xen/1.0'>
+  <name>work</name>
+  <memory unit='GiB'>1</memory>
+  <os>
+    <type>xenpvh</type>
+    <kernel>{KERNEL}</kernel>
+    <cmdline>console=hvc0 {REQUIRE}</cmdline>
+  </os>
+  <xen:commandline>
+    <xen:arg value='xenveil.kaslr=function'/>
+    <xen:arg value='xenveil.khide=1'/>
+  </xen:commandline>
+</domain>
+"""
+
+
+def changed(config, old, new):
+    assert old in config
+    return config.replace(old, new)
+
+
+def xl(old, new):
+    return changed(XL, old, new)
+
+
+def xml(old, new):
+    return changed(XML, old, new)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """The report and its text, on a machine without Xen unless a host is given."""
+
+    def run(config, kernel=None, host=None):
+        path = tmp_path / "guest.cfg"
+        path.write_bytes(os.fsencode(config) if isinstance(config, str) else config)
+        report = check.collect(path, kernel, host or Host(tmp_path))
+        return report, "\n".join(check.render(report))
+
+    return run
+
+
+GOOD = {
+    "xl": XL,
+    "odd spacing": XL.replace(" = ", "\t =  ").replace("\n", " ;\n\n"),
+    "no last newline": XL.rstrip(),
+    "anything in a comment": XL + "# \u201ccaf\u00e9\u201d \udcff\r\n",
+    "quoted number": xl("khide = 1", "khide = '1'"),
+    "appended": xl('"function"', '"func"; kaslr += "tion"'),
+    "root and extra": xl("cmdline", 'root = "/dev/xvda ro"\nextra'),
+    "as libvirt passes them": xl('kaslr = "function"', 'kaslr = "off"; device_model_args = ["xenveil.kaslr=function"]'),
+    "quoted for Linux": xl(REQUIRE, REQUIRE.replace("=", '=\\"') + '\\" lazarus=off lazarus=on cloudflare.id=1'),
+    "xml": XML,
+    "xml from Windows": "\ufeff" + XML.replace("\n", "\r\n"),
+    "xml with another prefix": XML.replace("xen:", "x:").replace(":xen=", ":x="),
+    "xml with metadata": xml("<os>", "<metadata><n:xenveil xmlns:n='urn:n'/></metadata><os>"),
+}
+
+
+@pytest.mark.parametrize("config", GOOD.values(), ids=GOOD)
+def test_good_config_gets_every_layer(run, make_host, config):
+    report, _ = run(config, host=make_host())
+    assert (report["ok"], report["name"], report["type"], report["findings"]) == (True, "work", "pvh", [])
+    for layer in REQUIRE.partition("=")[2].split(","):
+        assert report["layers"][layer] == {"requested": True, "result": "yes", "detail": ""}
+
+
+# Each with the line to blame, and words of the cause and the remedy.
+FAULTY = [
+    (XL.replace("\n", "\r\n"), 1, "CRLF", "dos2unix"),
+    ("\ufeff" + XL, 1, "BOM", "without one"),
+    (XL.encode("utf-16"), 1, "UTF-16", "UTF-8"),
+    (XL.encode("utf-16-le"), 1, "UTF-16", "UTF-8"),
+    (xl('"function"', "\u201cfunction\u201d"), 6, "smart quote", "plain"),
+    (xl('"function"', '"function\u201d'), 6, "smart quote", "plain"),
+    (xl('"function"', "\udc93function\udc94"), 6, "0x93 is not UTF-8", "plain quotes"),
+    (xl("khide = 1", "khide\u00a0= 1"), 7, "no-break space", "plain space"),
+    (xl('"function"', '"function\u200b"'), 6, "zero width space", "remove"),
+    (xl('"function"', "function"), 6, '"function"', "in quotes"),
+    (xl('"function"', '"function'), 6, "not closed", "add the quote"),
+    (xl("khide = 1", "khide = True"), 7, '"True"', "True as 1"),
+    (xl("kaslr =", "KASLR ="), 6, '"KASLR"', "lower case"),
+    (xl("khide = 1", "khide: 1"), 7, '":"', "key = value"),
+    (XL + "# the end", 8, "without a newline", "add one"),
+    (XL + 'disk = ["a",\n"b"\n', 10, "end of the file", '"]"'),
+    (XL + "a = " + "[" * 5000, 8, "limit of 32", "two"),
+    (xl("kaslr =", "kalsr ="), 6, '"kalsr"', 'mean "kaslr"'),
+    (xl("khide =", "k_hide ="), 7, '"k_hide"', 'mean "khide"'),
+    (xl("khide =", "xenveil.khide ="), 7, '"xenveil.khide"', 'mean "khide"'),
+    (xl("memory", "memroy"), 5, '"memroy"', 'mean "memory"'),
+    (XL + "fgkaslr = 1\n", 8, '"fgkaslr"', 'kaslr = "function"'),
+    (XL + "lazarus = 1\n", 8, '"lazarus"', "xenveil.require= in cmdline"),
+    (xl('"function"', '"Function"'), 6, '"Function"', '"base" or "off"'),
+    (xl('"function"', '["function"]'), 6, "is a list", "single value"),
+    (xl("khide = 1", "khide = 01"), 7, '"01"', "1 or 0"),
+    (XL + "khide_memory = 1025\n", 8, '"1025"', "1 to 1024"),
+    (xl("= 1024", '= "1G"'), 5, '"1G"', "without a unit"),
+    (xl('"pvh"', '"PVH"'), 2, '"PVH"', "hvm, pv, pvh"),
+    (XL + 'builder = "hvm"\n', 8, "contradicts", "remove builder"),
+    (XL + f'extra = "{REQUIRE}"\n', 8, "ignores extra", "move its text"),
+    (XL + 'device_model_args = ["kaslr=base"]\n', 8, "left to QEMU", "xenveil.kaslr="),
+    (XL + 'pci = ["01:00.0"]\n', 8, "no PCI device", "hvm"),
+    (xl("require=", "requires="), 4, '"xenveil.requires"', 'mean "xenveil.require"'),
+    (xl("khide,", "khdie,"), 4, "powers off", 'mean "khide"'),
+    (xl("khide,", "khide, "), 4, '"lazarus,flare"', "without spaces"),
+    (xl("hvc0 ", "hvc0"), 4, 'value of "console"', "add a space"),
+    (xl("hvc0 ", "hvc0 -- "), 4, "goes to init", "move it"),
+    (xl("hvc0", "hvc0 " + "x" * 2048), 4, "2,047 bytes", "shorten"),
+    (xl("hvc0", "hvc0 xenveil.khide=1"), 4, "ignores", "for the toolstack"),
+    (xl("hvc0", "hvc0 flare=disable"), 4, '"flare=disable"', "on or off"),
+    (xl(str(KERNEL), "/"), 3, "not a file", "check the path"),
+    (xml("'xenveil.khide=1'", "\u2018xenveil.khide=1\u2019"), 11, "smart quote", "plain"),
+    (xml("xenveil.khide", "xenveil.khdie"), 11, "khdie", "the keys are"),
+    (xml("xenveil.khide", "xenviel.khide"), 11, "left to QEMU", "xenveil.khide="),
+    (xml("xen:commandline", "xen:commandLine"), 10, "libvirt drops", "directly under"),
+    (xml("domain/xen/1.0", "domain/qemu/1.0"), 10, "libvirt drops", "domain/xen/1.0"),
+    (xml("<os>", "<os><khide/>"), 4, "drops this <khide>", "xen:arg"),
+    (xml("xmlns:xen=", "xmlns:x="), 9, "not declared", "xmlns:xen="),
+    (xml("'xen' ", "'kvm' "), 1, "no Xen guest", "type='xen'"),
+    (xml("xenpvh", "pvh"), 5, '"pvh"', "xenpvh"),
+    (xml("GiB", "GiG"), 3, "size", "MiB"),
+    (xml("</os>", "</so>"), 8, "broken", "mismatched tag"),
+    ('<!DOCTYPE d [<!ENTITY a "b">]>' + XML, 1, "entity", "write its text"),
+    (xml("<os>", "<a>" * 5000), 4, "limit of 64", "close"),
+]
+
+
+@pytest.mark.parametrize(("config", "line", "cause", "remedy"), FAULTY, ids=[row[2] for row in FAULTY])
+def test_fault_is_named_with_its_line(run, config, line, cause, remedy):
+    report, text = run(config)
+    errors = [each for each in report["findings"] if each["kind"] == "error" and each["line"] == line]
+    assert not report["ok"]
+    assert any(cause in each["message"] and remedy in each["message"] for each in errors), text
+
+
+DENIED = [
+    (xl('type = "pvh"\n', ""), "kaslr", 'PV guests; set type = "pvh"'),
+    (xl('"pvh"', '"p"'), "lazarus", "PV guest"),
+    (XL + "pvshim = 1\n", "khide", "remove pvshim"),
+    (XL + "hap = 0\n", "khide", "remove hap = 0"),
+    (XL + "nestedhvm = 1\n", "khide", "nestedhvm"),
+    (XL + 'altp2m = "External"\n', "khide", "altp2m key"),
+    (XL + "khide_memory = 4\n", "khide", "raise khide_memory"),
+    (XL + "khide = 0\n", "khide", "needs khide = 1"),
+    (xl('"function"', '"base"'), "fgkaslr", 'needs kaslr = "function"'),
+    (xl("hvc0", "hvc0 nokaslr"), "kaslr", "nokaslr"),
+    (xl("hvc0", "hvc0 mem=32M"), "kaslr", "no room"),
+    (xl("memory = 1024\n", ""), "kaslr", "no room"),
+    (xl("hvc0", "hvc0 lazarus=0"), "lazarus", '"lazarus=0"'),
+    (xl(str(KERNEL), str(DEBIAN)), "fgkaslr", "no shuffle plan"),
+    (xl(str(KERNEL), str(DEBIAN)), "flare", "CONFIG_XENVEIL_FLARE=y"),
+    (xl(str(KERNEL), str(BUILD / "guest/vmlinux")), "kaslr", "bare ELF"),
+    (xl(str(KERNEL), __file__), "khide", "not a Linux kernel"),
+    (xml("<type>xenpvh", "<type machine='xenpvh'>xen"), "kaslr", "<type>xenpvh"),
+    (xml("<os>", "<features><hap state='off'/></features><os>"), "khide", "<hap state='off'/>"),
+    (xml("<os>", "<currentMemory>32768</currentMemory><os>"), "kaslr", "no room"),
+]
+
+
+@pytest.mark.parametrize(("config", "layer", "reason"), DENIED, ids=[row[2] for row in DENIED])
+def test_layer_that_would_not_be_in_force(run, config, layer, reason):
+    report, _ = run(config)
+    assert (report["ok"], layer in report["failed"]) == (False, True)
+    assert reason in report["layers"][layer]["detail"]
+
+
+def test_ramdisk_takes_its_unpacked_room(run, tmp_path):
+    config = xl("1024", "128") + f'ramdisk = "{tmp_path}/initrd"\n'
+    for size, fits in (1, True), (90, False):
+        (tmp_path / "initrd").write_bytes(gzip.compress(bytes(size << 20), 1))
+        assert run(config)[0]["ok"] == fits
+
+
+def test_image_from_randomize_needs_no_key_and_takes_none(run, tmp_path):
+    image = images.randomize(KERNEL, tmp_path / "image")
+    config = xl(str(KERNEL), str(image))
+    assert "already randomized" in run(config)[0]["layers"]["kaslr"]["detail"]
+    report, _ = run(changed(config, '"function"', '"off"'))
+    assert (report["ok"], report["layers"]["kaslr"]["result"]) == (True, "yes")
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (xl(REQUIRE, ""), "add xenveil.require=kaslr,fgkaslr,khide"),
+        (XL + "memory = 512\n", "replaces the memory of line 5"),
+        (XL + "dhcp = 'dhcp'\n", 'ignores the key "dhcp"'),
+        ("name = 'a'; bootloader = 'pygrub'", "asks for no protection"),
+        (
+            f"name='a';type='pvh';kaslr='base';memory=512;kernel='{DEBIAN}';extra='xenveil.require=kaslr'",
+            "ignores xenv",
+        ),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_warning_does_not_fail(run, config, words):
+    report, text = run(config)
+    assert report["ok"], text
+    assert any(each["kind"] == "warning" and words in each["message"] for each in report["findings"]), text
+
+
+def test_it_says_what_it_cannot_know(run):
+    for config in xl(f'kernel = "{KERNEL}"', 'bootloader = "pygrub"'), xl(str(KERNEL), "/srv/elsewhere/vmlinuz"):
+        report, text = run(config)
+        assert report["ok"]
+        assert {layer["result"] for layer in report["layers"].values()} == {"unknown"}
+        assert "--kernel" in text
+        assert "cannot know: whether the host" in text
+        assert run(config, KERNEL)[0]["layers"]["khide"]["result"] == "yes"
+        assert "khide" in run(config, DEBIAN)[0]["failed"]
+    assert "nested_hvm" in run(xml("<os>", "<cpu mode='host-passthrough'/><os>"))[1]
+
+
+def test_in_dom0_the_host_counts(run, make_host):
+    assert run(XL, host=make_host("no_altp2m"))[0]["failed"] == ["khide"]
+    assert run(XL, host=make_host(stock=True))[0]["failed"] == ["kaslr", "fgkaslr", "khide"]
+
+
+def test_command_line(tmp_path):
+    config = tmp_path / "a 'b\x1b.cfg"
+    config.write_text(xl("work", "\x1b[31m$(c)"))
+    good = images.xenveil("check", config)
+    assert (good.returncode, good.stderr) == (0, "")
+    assert good.stdout.startswith("\\x1b[31m$(c) (PVH)\n")
+    assert "\x1b" not in good.stdout
+
+    config.write_text("kaslr = base\n")
+    bad = images.xenveil("check", "--json", config)
+    assert (bad.returncode, json.loads(bad.stdout)["findings"][0]["line"]) == (1, 1)
+    assert images.xenveil("check").returncode == 2
+
+    config.write_text("a = 1\n" * 10_001)
+    for path, words in (
+        (config, "10,000 lines"),
+        ("/dev/zero", "limit of 1 MiB"),
+        (tmp_path, "Is a directory"),
+        (tmp_path / "none", "check the path"),
+    ):
+        refused = images.xenveil("check", path)
+        assert (refused.returncode, words in refused.stdout + refused.stderr) == (1, True)
