@@ -47,6 +47,16 @@ def _check(args: argparse.Namespace) -> None:
         raise XenveilError("the guest would not start, or not get what its config asks for")
 
 
+def _doctor(args: argparse.Namespace) -> None:
+    from . import doctor, host
+
+    report = doctor.collect(args.expect, host.Host())
+    _print(args, report, doctor.render(report))
+    if report["failed"]:
+        sys.stdout.flush()
+        raise XenveilError(f"this host cannot run: {', '.join(report['failed'])}")
+
+
 def _inspect(args: argparse.Namespace) -> None:
     from . import inspection
 
@@ -125,6 +135,18 @@ def _parser() -> argparse.ArgumentParser:
     command.set_defaults(run=_check)
     command.add_argument("config", type=Path, metavar="CONFIG", help="an xl config, or a libvirt domain's XML")
     command.add_argument("--kernel", type=Path, help="a copy of the guest's kernel, if the config does not lead to it")
+
+    command = commands.add_parser(
+        "doctor", parents=[reporting], help="can this host run each layer, and what to change"
+    )
+    command.set_defaults(run=_doctor)
+    command.add_argument(
+        "--expect",
+        type=_layers,
+        action="extend",
+        metavar="LAYER,...",
+        help="exit 1 unless these can run (default: all)",
+    )
 
     command = commands.add_parser("inspect", parents=[reading, reporting], help="what a kernel image supports")
     command.set_defaults(run=_inspect)

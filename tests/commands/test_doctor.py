@@ -1,0 +1,110 @@
+# SPDX-License-Identifier: MIT
+"""xenveil doctor names what keeps a host from running a layer, and the remedy."""
+
+import json
+
+import pytest
+
+import images
+from xenveil import LAYERS, XenveilError, doctor
+
+FEATURES = "sys/hypervisor/properties/features"
+NO_XEN = {FEATURES: "", "sys/hypervisor/type": ""}
+AMD = {"proc/cpuinfo": "vendor_id\t: AuthenticAMD"}
+INSTALLED = {"boot/xenveil/xen.gz": ""}
+ENTRY = "menuentry 'Debian, with xenveil' $menuentry_id_option 'xenveil' {"
+MAPPED = "7f00-7f01 r--p 00000000 fe:01 12     /usr/lib/{}/libxenlight.so.4.17{}"
+
+
+def test_ready_host_passes(make_host):
+    report = doctor.collect(None, make_host())
+    assert (report["ok"], report["xen"], report["warnings"]) == (True, "4.17", [])
+    assert [name for name, layer in report["layers"].items() if layer["ready"]] == list(LAYERS)
+
+
+@pytest.mark.parametrize(
+    ("host", "failed", "reason"),
+    [
+        ({"khide": "no_altp2m"}, ["khide"], "add altp2m=1"),
+        ({"khide": "no_hap"}, ["khide"], "remove hap=0"),
+        ({"khide": "no_exec_only"}, ["khide"], "no execute-only"),
+        ({"khide": "no_vmx", "files": AMD}, ["khide"], "use an Intel host"),
+        ({"khide": "stock_xen"}, ["khide"], "install xenveil-hypervisor"),
+        ({"khide": "stock_xen", "files": INSTALLED}, ["khide"], "xenveil's; reboot into"),
+        ({"khide": "stock_xen", "files": AMD}, ["khide"], "use an Intel host"),
+        ({"stock": True}, ["kaslr", "fgkaslr", "khide"], "install xenveil-toolstack"),
+        ({"files": {"usr/local/sbin/xl": "another"}}, ["kaslr", "fgkaslr", "khide"], "xl is stock"),
+        ({"files": {"sys/hypervisor/version/minor": "20"}}, ["kaslr", "fgkaslr", "khide"], "no libxl for Xen 4.20"),
+        ({"khide": "no_vmx", "files": {"sys/hypervisor/properties/capabilities": "xen-3.0"}}, LAYERS, "firmware"),
+        ({"khide": None, "files": {FEATURES: "00002705"}}, LAYERS, "a guest of Xen"),
+        ({"khide": None, "files": NO_XEN}, LAYERS, "not running Xen"),
+        ({"khide": None, "files": NO_XEN | {"proc/cpuinfo": "vmx flags\t: vnmi ept"}}, LAYERS, "no execute-only"),
+    ],
+)
+def test_obstacle_and_remedy(make_host, host, failed, reason):
+    report = doctor.collect(None, make_host(**host))
+    assert (report["ok"], report["failed"]) == (False, list(failed))
+    assert reason in report["layers"]["khide"]["reason"]
+    assert reason in "\n".join(doctor.render(report))
+
+
+def test_expect_narrows_the_question(make_host):
+    host = make_host("no_vmx", files=AMD)
+    assert doctor.collect(["kaslr", "flare"], host)["ok"]
+    assert doctor.collect(["kaslr", "khide"], host)["failed"] == ["khide"]
+
+
+def test_dom0_needs_root(make_host):
+    with pytest.raises(XenveilError, match="sudo"):
+        doctor.collect(None, make_host(None))
+
+
+def packages(stock_version):
+    common = "Status: install ok installed\nArchitecture: amd64\nMaintainer: m\nDescription: d\n"
+    return {
+        "var/lib/dpkg/status": f"Package: xenveil-hypervisor\n{common}Version: 1\nBuilt-Using: xen (= 4.17.5+9-1)\n\n"
+        f"Package: xen-hypervisor-4.17-amd64\n{common}Version: {stock_version}\n"
+    }
+
+
+def menu(default):
+    return INSTALLED | {"boot/grub/grub.cfg": f'set default="{default}"\n{ENTRY}'}
+
+
+def libvirtd(*mapped):
+    return {"proc/7/comm": "libvirtd", "proc/7/maps": MAPPED.format(*mapped)}
+
+
+@pytest.mark.parametrize(
+    ("name", "healthy", "faulty"),
+    [
+        ("security_updates", packages("4.17.5+9-1"), packages("4.17.5+10-1")),
+        ("stale_libxl", libvirtd("x86_64-linux-gnu", ""), libvirtd("x86_64-linux-gnu", " (deleted)")),
+        ("stale_libxl", libvirtd("x86_64-linux-gnu", ""), libvirtd("xenveil/stock", "")),
+        ("boot_default", menu("xenveil"), menu("0")),
+        ("boot_default", menu("xenveil"), {"boot/grub/grub.cfg": 'set default="xenveil"'}),
+        (
+            "boot_default",
+            menu("${saved_entry}") | {"boot/grub/grubenv": "saved_entry=xenveil\n###"},
+            {"boot/grub/grubenv": "saved_entry=0\n###"},
+        ),
+    ],
+)
+def test_warning(make_host, name, healthy, faulty):
+    assert doctor.collect(None, make_host(files=healthy))["warnings"] == []
+    report = doctor.collect(None, make_host(files=faulty))
+    assert (report["ok"], [warning["name"] for warning in report["warnings"]]) == (True, [name])
+
+
+def test_readable_kernel(make_host):
+    path = "usr/lib/xenveil/kernels/vmlinuz-6.12"
+    host = make_host(files={path: ""})
+    for mode, count in (0o600, 0), (0o644, 1):
+        (host.root / path).chmod(mode)
+        assert len(doctor.collect(None, host)["warnings"]) == count
+
+
+def test_command_line():
+    done = images.xenveil("doctor", "--json")
+    assert (done.returncode, json.loads(done.stdout)["xen"]) == (1, None)
+    assert images.xenveil("doctor", "--expect", "khdie").returncode == 2

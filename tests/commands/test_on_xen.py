@@ -1,0 +1,52 @@
+# SPDX-License-Identifier: MIT
+"""What check and doctor foretell is what a real host then does."""
+
+import json
+
+import pytest
+
+from xenveil_lab import BUILD, Guest
+
+BOTH = {"kaslr": "function", "args": "xenveil.require=kaslr,fgkaslr"}
+SHORT = [({"kaslr": "base"}, True), ({"khide": 1}, False)]
+LONG = [
+    (BOTH, True),
+    ({**BOTH, "device_model_args": ["xenveil.kaslr=off"], "khide_memory": " +01024"}, True),
+    ({**BOTH, "khide_memory": 1025}, False),
+    ({**BOTH, "khide": "01"}, False),
+    ({**BOTH, "type": "p"}, False),
+    ({**BOTH, "pvshim": 1}, False),
+    ({**BOTH, "args": "nokaslr"}, False),
+    ({**BOTH, "memory": 48}, False),
+    ({**BOTH, "memory": "1G"}, False),
+    ({**BOTH, "maxmem": 128}, False),
+    ({**BOTH, "kernel": "/lab/none"}, False),
+    ({**BOTH, "kernel": "/lab/debian"}, False),
+    ({**BOTH, "kernel": "/lab/debian", "kaslr": "base", "args": ""}, True),
+]
+
+
+def ask(host, command):
+    done = host.attempt(f"xenveil {command} --json 2>/dev/null")
+    report = json.loads(done.output)
+    assert done.status == (0 if report["ok"] else 1)
+    return report
+
+
+def test_check_agrees_with_xl_create(boot_host, long):
+    with boot_host("amd", files={"/lab/debian": BUILD / "lab/debian-6.1/vmlinuz"}) as host:
+        report = ask(host, "doctor")
+        assert (report["failed"], report["xen"].endswith("-xenveil")) == (["khide"], True)
+        assert "AMD" in report["layers"]["khide"]["reason"]
+        for settings, starts in SHORT + LONG * long:
+            guest = Guest(host, "work", **settings)
+            assert (guest.create("-p").status == 0, ask(host, "check work.cfg")["ok"]) == (starts, starts), settings
+            guest.destroy()
+
+
+@pytest.mark.long
+def test_stock_host_is_found_out(boot_host):
+    with boot_host("amd", stock=True) as host:
+        assert ask(host, "doctor")["failed"] == ["kaslr", "fgkaslr", "khide"]
+        assert Guest(host, "silent", kaslr="base").create("-p").status == 0
+        assert "ignores xenveil's settings" in ask(host, "check silent.cfg")["layers"]["kaslr"]["detail"]
