@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from . import LAYERS, Report, XenveilError, layouts, printable
+from .version import VERSION
 
 # Each command imports what it needs: on a small dom0, all of it takes seconds.
 
@@ -108,8 +109,9 @@ def _memory(text: str) -> int:
     return int(text)
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="xenveil", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
     reporting = argparse.ArgumentParser(add_help=False)
     reporting.add_argument("--json", action="store_true", help="print JSON")
@@ -154,7 +156,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("randomize", parents=[reading], help="write a randomized image for another monitor")
     command.set_defaults(run=_randomize)
-    command.add_argument("-o", "--output", type=Path, required=True, metavar="OUT")
+    command.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="the image to write")
     command.add_argument("--mode", choices=("base", "function"), help="default: function, if the kernel supports it")
     command.add_argument("--format", choices=("elf", "bzimage"), default="elf", help="default: elf, for a PVH boot")
     command.add_argument("--seed", type=_seed, metavar="HEX", help="the same seed gives the same layout")
@@ -174,7 +176,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse_arguments() -> argparse.Namespace:
-    parser = _parser()
+    parser = make_parser()
     args, rest = parser.parse_known_args()
     # argparse gives up on an optional LOG as soon as an option follows DOMAIN.
     if args.command == "symbolize" and args.log == "-" and len(rest) == 1 and not re.match("-.", rest[0]):

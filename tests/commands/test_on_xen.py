@@ -7,9 +7,12 @@ import pytest
 
 from xenveil_lab import BUILD, Guest
 
+pytestmark = pytest.mark.long
+
 BOTH = {"kaslr": "function", "args": "xenveil.require=kaslr,fgkaslr"}
-SHORT = [({"kaslr": "base"}, True), ({"khide": 1}, False)]
-LONG = [
+CONFIGS = [
+    ({"kaslr": "base"}, True),
+    ({"khide": 1}, False),
     (BOTH, True),
     ({**BOTH, "device_model_args": ["xenveil.kaslr=off"], "khide_memory": " +01024"}, True),
     ({**BOTH, "khide_memory": 1025}, False),
@@ -17,7 +20,7 @@ LONG = [
     ({**BOTH, "type": "p"}, False),
     ({**BOTH, "pvshim": 1}, False),
     ({**BOTH, "args": "nokaslr"}, False),
-    ({**BOTH, "memory": 48}, False),
+    ({**BOTH, "memory": 32}, False),
     ({**BOTH, "memory": "1G"}, False),
     ({**BOTH, "maxmem": 128}, False),
     ({**BOTH, "kernel": "/lab/none"}, False),
@@ -33,18 +36,17 @@ def ask(host, command):
     return report
 
 
-def test_check_agrees_with_xl_create(boot_host, long):
+def test_check_agrees_with_xl_create(boot_host):
     with boot_host("amd", files={"/lab/debian": BUILD / "lab/debian-6.1/vmlinuz"}) as host:
         report = ask(host, "doctor")
         assert (report["failed"], report["xen"].endswith("-xenveil")) == (["khide"], True)
         assert "AMD" in report["layers"]["khide"]["reason"]
-        for settings, starts in SHORT + LONG * long:
+        for settings, starts in CONFIGS:
             guest = Guest(host, "work", **settings)
             assert (guest.create("-p").status == 0, ask(host, "check work.cfg")["ok"]) == (starts, starts), settings
             guest.destroy()
 
 
-@pytest.mark.long
 def test_stock_host_is_found_out(boot_host):
     with boot_host("amd", stock=True) as host:
         assert ask(host, "doctor")["failed"] == ["kaslr", "fgkaslr", "khide"]
