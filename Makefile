@@ -9,7 +9,7 @@ PYTHON := /usr/bin/python3
 # Each test module keeps one emulator busy.
 PYTEST := $(PYTHON) -m pytest -n $(or $(JOBS),auto) --maxprocesses 8 --dist loadfile
 
-.PHONY: all xen linux lab tools probes test-inputs packages install-guest demo test test-long bench fuzz lint update clean
+.PHONY: all xen linux lab tools probes test-inputs packages install-guest debs demo test test-long bench fuzz lint update clean
 
 all: xen linux lab tools
 
@@ -31,6 +31,9 @@ test-inputs: probes
 install-guest:
 	@scripts/install-guest "$$DESTDIR"
 
+debs: xen linux tools
+	@scripts/build-debs
+
 demo:
 	@echo "From nothing on 2 cores: apt 2 min, Xen 4, the guest kernel 15 to 25, the emulator 3, the demo 2."
 	@echo "Later runs take only the last step."
@@ -42,6 +45,7 @@ test: test-inputs
 
 test-long: test-inputs
 	@scripts/build-xen debug
+	@scripts/build-dom0-root
 	$(PYTEST) --long $(TESTS)
 
 bench: test-inputs

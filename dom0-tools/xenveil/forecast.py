@@ -73,12 +73,12 @@ class Forecast:
 
     def open_kernel(self, given: Path | None) -> None:
         config, path = self._config, given
-        if config.bootloader or not config.kernel:
+        if (config.bootloader and config.type != "hvm") or not config.kernel:
             unseen = "the parameters that its boot menu adds" if given else "its kernel; name a copy with --kernel"
             self._findings.unknown(f"the guest boots from its own disk, which hides {unseen}")
         else:
             path = given or self._find("kernel", config.kernel)
-            if config.ramdisk and (ramdisk := self._find("ramdisk", config.ramdisk)):
+            if config.ramdisk and config.ramdisk.value and (ramdisk := self._find("ramdisk", config.ramdisk)):
                 self._measure_ramdisk(ramdisk)
         if not path:
             return

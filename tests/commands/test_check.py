@@ -72,6 +72,7 @@ GOOD = {
     "odd spacing": XL.replace(" = ", "\t =  ").replace("\n", " ;\n\n"),
     "no last newline": XL.rstrip(),
     "anything in a comment": XL + "# \u201ccaf\u00e9\u201d \udcff\r\n",
+    "empty ramdisk": XL + 'ramdisk = ""\n',
     "quoted number": xl("khide = 1", "khide = '1'"),
     "appended": xl('"function"', '"func"; kaslr += "tion"'),
     "root and extra": xl("cmdline", 'root = "/dev/xvda ro"\nextra'),

@@ -1,0 +1,134 @@
+# SPDX-License-Identifier: MIT
+"""What the Debian packages hold, and that dpkg leaves stock Xen as it found it."""
+
+import hashlib
+import io
+import re
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+
+from xenveil import doctor
+from xenveil.host import Host
+from xenveil_lab import BUILD, LabError
+from xenveil_lab.common import tool
+
+LIBXL = "usr/lib/x86_64-linux-gnu/libxenlight.so.4.17"
+STOCK = "xen-utils-4.17, libxenmisc4.17, xen-hypervisor-4.17-amd64, xen-hypervisor-common"
+
+
+@pytest.fixture(scope="module")
+def contents(debs):
+    """The members of each package, by its name without the kernel's release."""
+    found = {}
+    for deb in debs.rglob("*.deb"):
+        with tarfile.open(fileobj=io.BytesIO(tool("dpkg-deb", "--fsys-tarfile", deb))) as archive:
+            found[deb.name.partition("_")[0].removesuffix(f"-{release()}")] = deb, archive.getmembers()
+    return found
+
+
+def release():
+    return (BUILD / "guest/release").read_text().strip()
+
+
+def test_kernel_code_is_for_root_alone(contents):
+    secret = set()
+    for name, (deb, members) in contents.items():
+        for member in members:
+            assert (member.uid, member.gid) == (0, 0)
+            assert member.issym() or not member.mode & 0o6022, member.name
+            if re.search(r"/(vmlinu[xz]|System.map)-\d|\.ko\b", member.name):
+                assert (member.mode, deb.stat().st_mode & 0o777) == (0o600, 0o600), member.name
+                secret.add(name)
+            assert member.mode == 0o700 or member.name != f"./lib/modules/{release()}"
+            assert not member.name.endswith(".seed")
+    assert secret == {"xenveil-guest-kernel", "linux-modules", "linux-image"}
+
+
+def test_guest_kernel_stays_out_of_the_boot_folder_of_dom0(debs, contents):
+    for_dom0 = [member for deb, members in contents.values() if deb.parent == debs for member in members]
+    assert [each.name for each in for_dom0 if each.isfile() and each.name.startswith("./boot/")] == [
+        "./boot/xenveil/xen.gz"
+    ]
+
+
+def test_command_comes_with_manual_and_completion(contents):
+    assert {
+        "./usr/bin/xenveil",
+        "./usr/share/man/man1/xenveil.1.gz",
+        "./usr/share/bash-completion/completions/xenveil",
+        "./usr/share/doc/xenveil/installing.md",
+    } <= {member.name for member in contents["xenveil"][1]}
+
+
+class Root:
+    """A folder that dpkg installs into, with one package that has the files of Debian's Xen."""
+
+    def __init__(self, folder):
+        self.path, self._package = folder / "root", folder / "stock"
+        (self.path / "var/lib/dpkg").mkdir(parents=True)
+        shutil.copytree(BUILD / "lab/stock-xen", self._package, symlinks=True, ignore=shutil.ignore_patterns("share"))
+        (self._package / "DEBIAN").mkdir(mode=0o755)
+
+    def dpkg(self, *arguments):
+        options = "--force-script-chrootless --force-not-root --force-depends --force-unsafe-io --log=/dev/null".split()
+        tool("dpkg", f"--root={self.path}", *options, *arguments)
+
+    def install_stock(self, version):
+        (self._package / "DEBIAN/control").write_text(
+            f"Package: stock\nVersion: {version}\nArchitecture: amd64\nProvides: {STOCK}\n"
+            "Maintainer: m\nDescription: d\n"
+        )
+        with (self._package / LIBXL).open("ab") as library:
+            library.write(version.encode())
+        tool("dpkg-deb", "-Znone", "--root-owner-group", "--build", self._package, self._package.with_suffix(".deb"))
+        self.dpkg("--install", self._package.with_suffix(".deb"))
+
+    def files(self, folder=None):
+        top = folder or self.path
+        return {
+            str(path.relative_to(top)): hashlib.sha256(path.read_bytes()).hexdigest()
+            for path in top.rglob("*")
+            if path.is_file() and not {"dpkg", "DEBIAN"} & set(path.relative_to(top).parts)
+        }
+
+    def is_stock(self):
+        return self.files() == self.files(self._package)
+
+    def has_our_toolstack(self):
+        host = Host(self.path)
+        host.series = "4.17"
+        # This would point the link at a diverted library that had stayed in the folder.
+        tool("ldconfig", "-n", (self.path / LIBXL).parent)
+        return host.toolstack_obstacle is None
+
+
+def test_install_upgrade_and_purge(contents, tmp_path):
+    names = "xenveil", "xenveil-toolstack", "xenveil-hypervisor", "xenveil-guest-kernel", "linux-modules"
+    ours = [contents[name][0] for name in names]
+    root = Root(tmp_path)
+    root.install_stock("1")
+    assert (root.is_stock(), root.has_our_toolstack()) == (True, False)
+
+    root.dpkg("--install", *ours)
+    assert (root.is_stock(), root.has_our_toolstack()) == (False, True)
+    assert "dummy.ko" in (root.path / f"lib/modules/{release()}/modules.dep").read_text()
+    assert list(root.path.glob(doctor.PACKAGED_KERNELS))
+    subprocess.run([root.path / "usr/bin/xenveil", "check", "--help"], check=True, stdout=subprocess.DEVNULL)
+
+    with pytest.raises(LabError, match="This is a Xen host"):
+        root.dpkg("--install", contents["linux-image"][0])
+
+    root.install_stock("2")
+    assert root.has_our_toolstack(), "Debian's security update must not take the protection away"
+    root.dpkg("--install", contents["xenveil-toolstack"][0])
+    assert root.has_our_toolstack()
+
+    record = root.path / "var/lib/xenveil/layouts/work.jsonl"
+    record.parent.mkdir(parents=True)
+    record.touch()
+    root.dpkg("--purge", *(deb.name.partition("_")[0] for deb in ours))
+    assert (root.is_stock(), root.has_our_toolstack()) == (True, False)
+    assert tool("dpkg-divert", f"--root={root.path}", "--list") == b""
