@@ -37,6 +37,7 @@ def _security_updates(host: Host) -> Iterator[str]:
                 f"{package} is built from Xen {source[1]}, and lacks the fixes in Debian's {stock}; "
                 "run 'make update debs', and install the new packages"
             )
+            return
 
 
 def _stale_libxl(host: Host) -> Iterator[str]:

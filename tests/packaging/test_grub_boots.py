@@ -51,7 +51,10 @@ def prepare(dom0):
     dom0.run(
         f"{INSTALL}; mkdir -p /guest/dev /var/log/xen/console; systemctl enable steps; systemctl mask getty.target"
     )
-    dom0.make_guest()
+    # xen-create-image gives every Debian 12 guest pygrub.
+    dom0.make_guest("pygrub=1")
+    # libvirt's QEMU driver stops the daemon unless its user exists.
+    dom0.run("echo libvirt-qemu:x:900:900::/:/bin/false >>/etc/passwd; echo libvirt-qemu:x:900: >>/etc/group")
     dom0.run(
         "sed -i '/^vif/d' /etc/xen/work.cfg; rm -r /guest; mv /usr/sbin/grub-probe.real /usr/sbin/grub-probe\n"
         "cp -r /usr/lib/grub/i386-pc /boot/grub/\n"
@@ -104,12 +107,14 @@ def test_guest_from_xen_tools_boots_and_passes_the_audit(step):
 
 def test_unmodified_libvirt_starts_a_protected_guest(step):
     assert "fgkaslr    on" in step("libvirt")
+    assert "libvirtd holds" not in step("libvirt")
+    assert "libvirtd holds an earlier libxl" in step("stale")
 
 
 def test_stock_entry_runs_plain_guests_and_refuses_khide(step):
     assert "xenveil" not in step("stock")
     step("plain")
-    assert "the running Xen has no KHide" in step("khide", 3)
+    assert "the running Xen has no KHide" in step("khide", 6)
 
 
 def test_purge_leaves_stock_xen_on_which_a_protected_guest_stops(step):
