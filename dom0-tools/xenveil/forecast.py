@@ -168,6 +168,6 @@ class Forecast:
             return _no(f"the kernel's command line has {quoted(switch)}; remove that")
         if layer in ("kaslr", "fgkaslr", "khide"):
             return self._without_builder(layer)
-        if layer in ("lazarus", "flare") and self._config.type in ("pv", "pvshim"):
+        if layer != "diversity" and self._config.type in ("pv", "pvshim"):
             return _no(f"a PV guest's page tables are Xen's; set {self._config.spell('type', 'pvh')}")
         return self._declared(layer)

@@ -12,6 +12,7 @@ MAX_LENGTH = 2047
 REQUIRE = f"{PREFIX}require"
 SWITCHES = ("lazarus", "flare")
 ADELIE_PERIOD = "adelie.period_ms"
+MAX_PERIOD_MS = 3_600_000
 KNOWN = (REQUIRE, ADELIE_PERIOD, *SWITCHES)
 # To Linux, Latin-1's no-break space is a space too.
 WORD = re.compile(rb'(?:[^\s\xa0"]|"[^"]*"?)+')
@@ -60,8 +61,8 @@ class KernelParameters:
             if not BOOLEAN.match(value):
                 self._error(f"Linux ignores {quoted(f'{name}={value}')}; write on or off")
         elif name == ADELIE_PERIOD:
-            if not re.fullmatch(r"[0-9]{1,9}", value or ""):
-                self._error(f"{name} needs a number of milliseconds")
+            if not re.fullmatch(r"[0-9]{1,9}", value or "") or int(value or "") > MAX_PERIOD_MS:
+                self._error(f"Linux ignores this {name}; give it 0 to {MAX_PERIOD_MS} milliseconds")
         elif name == REQUIRE:
             if not value:
                 self._error(f"{REQUIRE} names no layer; write {REQUIRE}=LAYER,... without spaces")

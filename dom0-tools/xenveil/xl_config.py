@@ -155,7 +155,8 @@ class _Reader:
     def _memory_mb(self) -> int:
         memory, most = self._number("memory"), self._number("maxmem")
         if memory and most and memory > most:
-            self._findings.error("memory is above maxmem; raise maxmem", self._keys["maxmem"].line)
+            self._findings.warning("maxmem is below memory; raise it", self._keys["maxmem"].line)
+            return most
         return next(size for size in (memory, most, DEFAULT_MEMORY_MB) if size is not None)
 
     def read(self) -> GuestConfig:

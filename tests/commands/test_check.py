@@ -136,6 +136,8 @@ FAULTY = [
     (xl("hvc0", "hvc0 " + "x" * 2048), 4, "2,047 bytes", "shorten"),
     (xl("hvc0", "hvc0 xenveil.khide=1"), 4, "ignores", "for the toolstack"),
     (xl("hvc0", "hvc0 flare=disable"), 4, '"flare=disable"', "on or off"),
+    (xl("hvc0", "hvc0 adelie.period_ms=5ms"), 4, "ignores", "0 to 3600000"),
+    (xl("hvc0", "hvc0 adelie.period=5"), 4, '"adelie.period"', 'mean "adelie.period_ms"'),
     (xl(str(KERNEL), "/"), 3, "not a file", "check the path"),
     (xml("'xenveil.khide=1'", "\u2018xenveil.khide=1\u2019"), 11, "smart quote", "plain"),
     (xml("xenveil.khide", "xenveil.khdie"), 11, "khdie", "the keys are"),
@@ -212,6 +214,7 @@ def test_image_from_randomize_needs_no_key_and_takes_none(run, tmp_path):
     [
         (xl(REQUIRE, ""), "add xenveil.require=kaslr,fgkaslr,khide"),
         (XL + "memory = 512\n", "replaces the memory of line 5"),
+        (XL + "maxmem = 512\n", "maxmem is below memory"),
         (XL + "dhcp = 'dhcp'\n", 'ignores the key "dhcp"'),
         ("name = 'a'; bootloader = 'pygrub'", "asks for no protection"),
         (

@@ -22,7 +22,7 @@ CONFIGS = [
     ({**BOTH, "args": "nokaslr"}, False),
     ({**BOTH, "memory": 32}, False),
     ({**BOTH, "memory": "1G"}, False),
-    ({**BOTH, "maxmem": 128}, False),
+    ({**BOTH, "maxmem": 128}, True),
     ({**BOTH, "kernel": "/lab/none"}, False),
     ({**BOTH, "kernel": "/lab/debian"}, False),
     ({**BOTH, "kernel": "/lab/debian", "kaslr": "base", "args": ""}, True),

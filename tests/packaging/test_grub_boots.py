@@ -55,6 +55,8 @@ def prepare(dom0):
     dom0.make_guest("pygrub=1")
     # libvirt's QEMU driver stops the daemon unless its user exists.
     dom0.run("echo libvirt-qemu:x:900:900::/:/bin/false >>/etc/passwd; echo libvirt-qemu:x:900: >>/etc/group")
+    # Its Xen driver stops it unless some CPU model fits, and QEMU's has no VME.
+    dom0.run("sed -i /vme/d /usr/share/libvirt/cpu_map/x86_486.xml")
     dom0.run(
         "sed -i '/^vif/d' /etc/xen/work.cfg; rm -r /guest; mv /usr/sbin/grub-probe.real /usr/sbin/grub-probe\n"
         "cp -r /usr/lib/grub/i386-pc /boot/grub/\n"
