@@ -44,6 +44,7 @@ BROKEN = {
     "operand": ("", 'asm(".byte 0x3b, 0x05; .long jiffies - . - 4");', "culprit reaches jiffies relative to its own"),
     "label": ("", "here: kept[0] = &&here;", "culprit keeps an address inside culprit"),
     "indirect": ("", 'asm("call *%0" : : "r" (kept[1]));', "culprit has an indirect branch in assembly"),
+    "skipped": ("", "", "culprit cannot be unwound"),
     "callee": ("", 'asm("call __fentry__");', "calls __fentry__, which no stub can stand in for"),
     "fixup": ("", f'asm("1: nop;" {IN_INIT} _ASM_EXTABLE(1b, 2b));', "culprit has an exception fixup between"),
     "branch": (
@@ -98,6 +99,13 @@ def test_verifier_does_not_rely_on_the_conversion():
     reasons = " ".join(finding.reason for finding in verify(module, take_marks(module)))
     for reason in "site in __mcount_loc", "site in .static_call_sites", "without a stub", "keeps an address inside":
         assert reason in reasons
+
+
+def test_verifier_wants_each_indirect_call_listed_for_its_mitigations():
+    module = Relocatable((BUILD / "probes/mover.ko").read_bytes())
+    assert verify(module, take_marks(module)) == []
+    module.section(".retpoline_sites").relocations.clear()
+    assert any(re.search("thunk_.*outside", finding.symbol) for finding in verify(module, take_marks(module)))
 
 
 def test_refused_module_loads_the_ordinary_way_and_says_why(built, tmp_path):

@@ -7,6 +7,7 @@ from moving import (
     DEVICE_DRIVERS,
     SET_UP_DEVICES,
     TRANSFERS,
+    TWO_CPUS,
     moves,
     new_data,
     report,
@@ -22,7 +23,7 @@ from xenveil_lab import Kernel
 def guest(tmp_path_factory):
     kernel, scratch = Kernel(), tmp_path_factory.mktemp("devices")
     drivers = kernel.drivers(*DEVICE_DRIVERS)
-    with with_devices(kernel.folder / "vmlinuz", drivers, scratch, "xenveil.require=adelie", ("-smp", "2")) as running:
+    with with_devices(kernel.folder / "vmlinuz", drivers, scratch, "xenveil.require=adelie", TWO_CPUS) as running:
         running.run(SET_UP_DEVICES)
         yield running
 

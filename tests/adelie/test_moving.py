@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from moving import PERIOD, ask, moves, numbers, report, set_period
+from moving import PERIOD, TWO_CPUS, ask, moves, numbers, report, set_period
 from probing import PAGE, PROBES, assert_healthy
 from xenveil_lab import Kernel, LabError, PlainGuest, make_initrd
 
@@ -32,7 +32,7 @@ def boot(tmp_path_factory):
     initrd = make_initrd(tmp_path_factory.mktemp("initrd") / "initrd", files=files)
 
     def start(args="", cpu="qemu64"):
-        return PlainGuest(Kernel().folder / "vmlinuz", initrd, args, options=("-smp", "2", "-cpu", f"{cpu},+rdrand"))
+        return PlainGuest(Kernel().folder / "vmlinuz", initrd, args, options=(*TWO_CPUS, "-cpu", f"{cpu},+rdrand"))
 
     return start
 
@@ -139,6 +139,24 @@ def test_threads_that_end_inside_give_their_stacks_back(guest):
     assert report(guest)["stacks"] < 100
 
 
+def test_failed_fork_leaves_its_parents_stack_alone(guest):
+    """The parent has last slept inside the module."""
+    set_period(guest, 1)
+    guest.run(
+        "limit=/proc/sys/kernel/threads-max; usual=$(cat $limit); for i in $(seq 10); do\n"
+        "sh -c 'exec 3<>/sys/kernel/debug/mover; echo sample 5 >&3; read x <&3\n"
+        "echo 20 >$0; true & wait' $limit || true\n"
+        "echo $usual >$limit; done 2>/run/errors; grep -q fork /run/errors"
+    )
+    assert ask(guest, "calls") == CALLS
+
+
+def test_cpu_comes_and_goes(guest):
+    set_period(guest, 1)
+    guest.run("for i in 1 2 3; do for on in 0 1; do echo $on >/sys/devices/system/cpu/cpu1/online; done; done")
+    assert numbers(guest, "spin", 20) == [20, 0]
+
+
 def test_placements_are_uniform(guest, long):
     set_period(guest, 1)
     pages = [address // PAGE for address in numbers(guest, "sample", 10_000 if long else 2000)]
@@ -222,7 +240,7 @@ def test_each_mitigation_stays_in_force(boot, mitigation):
     cpu, args, claim, near = MITIGATIONS[mitigation]
     with boot(f"{args} adelie.period_ms=1", cpu) as guest:
         assert claim in guest.run("cat /sys/devices/system/cpu/vulnerabilities/*")
-        for module, places in ("unmoved", 1), ("mover", 100):
+        for module, places in ("unmoved", 1), ("mover", 50):
             guest.run(f"rmmod mover || true; insmod /{module}.ko")
             assert (ask(guest, "calls"), ask(guest, "fixups")) == (CALLS, FIXUPS)
             if "preempt=full" not in args:

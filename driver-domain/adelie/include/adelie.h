@@ -78,6 +78,9 @@ bool adelie_read_stack(const unsigned long *word, unsigned long *value);
 
 int adelie_layout_module(struct module *mod, struct load_info *info);
 int adelie_add_module(struct module *mod, const struct load_info *info, const char *why_fixed);
+
+/* Ends its moves, and waits for RCU's readers. It can still be called until it is removed. */
+void adelie_settle_module(struct module *mod);
 void adelie_remove_module(struct module *mod);
 
 bool adelie_in_force(void);
@@ -113,6 +116,7 @@ static inline void *adelie_stack_for(const void *object) { return NULL; }
 static inline int adelie_layout_module(struct module *mod, struct load_info *info) { return 0; }
 static inline int adelie_add_module(struct module *mod, const struct load_info *info,
 				    const char *why_fixed) { return 0; }
+static inline void adelie_settle_module(struct module *mod) {}
 static inline void adelie_remove_module(struct module *mod) {}
 static inline bool adelie_in_force(void) { return false; }
 static inline bool adelie_require(void) { return false; }

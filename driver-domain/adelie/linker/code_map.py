@@ -19,6 +19,7 @@ REPLACEMENTS = ".altinstr_replacement"
 DEAD_CODE = ".altinstr_aux"
 # Branches to these stand for others, which the kernel writes when it loads the module.
 PLACEHOLDERS = ("__x86_return_thunk", "BUG_func")
+INDIRECT_THUNK = "__x86_indirect_thunk_"
 ALTERNATIVE_SIZE = 14
 
 # Tables about code, and their rows' sizes. The kernel looks home addresses up in them, and calls none.

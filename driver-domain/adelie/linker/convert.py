@@ -8,6 +8,7 @@ from typing import NamedTuple
 from code_map import (
     CODE_TABLES,
     FIXED_TEXT,
+    INDIRECT_THUNK,
     PLACEHOLDERS,
     TRAMPOLINES,
     CodeMap,
@@ -131,7 +132,8 @@ class Conversion:
 
     def _source(self, number: int, stub: Stub) -> str:
         if not stub.is_wrapper:
-            return f"call_out {number}, {stub.words}, {stub.is_paravirt:d}\n"
+            thunk = stub.symbol.name if stub.symbol.name.startswith(INDIRECT_THUNK) else ""
+            return f"call_out {number}, {stub.words}, {stub.is_paravirt:d}, {thunk}\n"
         assert stub.symbol.section
         return f"wrapper {number}, {stub.words}, {Place(stub.symbol.section, stub.symbol.value) in self.traced:d}\n"
 
@@ -151,16 +153,18 @@ class Conversion:
     def _move_static_calls(self, parts: dict[Stub, dict[str, Symbol]]) -> None:
         """The kernel patches the call in the stub instead."""
         table = self.module.section(".static_call_sites")
-        dropped = _drop_rows(table, self.code.moves)
+        dropped, sites = _drop_rows(table, self.code.moves), set()
         for stub, users in self.users.items():
             row = next(filter(None, (dropped.get(user.site.plus(-1)) for user in users)), None)
             if table and row:
-                key, end = row[1], len(table.data)
+                key, end, site = row[1], len(table.data), parts[stub]["site"]
                 table.data += bytes(CODE_TABLES[table.name])
                 table.relocations += (
-                    Relocation(end, R_X86_64_PC32, parts[stub]["site"], 0),
+                    Relocation(end, R_X86_64_PC32, site, 0),
                     Relocation(end + 4, R_X86_64_PC32, key.symbol, key.addend & ~STATIC_CALL_TAIL),
                 )
+                sites.add(place_of(table.relocations[-2]))
+        _drop_rows(self.module.section(".call_sites"), sites.__contains__)
 
     def run(self, assemble: Callable[[str], Relocatable]) -> None:
         self._untrace()

@@ -65,7 +65,7 @@
 .endm
 
 /* What the module calls instead of anything else. It changes only the flags. */
-.macro call_out n, words, paravirt
+.macro call_out n, words, paravirt, thunk
 	begin	exit.\n, .text..stubs
 	add	%r15, (%rsp)
 	mov	$outside.\n, %r15
@@ -83,8 +83,14 @@
 	.if \paravirt
 	ALTERNATIVE "paravirt_call target.\n", "call BUG_func", ALT_CALL_ALWAYS
 	.else
+	.ifnb \thunk
+	/* By name, for objtool to list it among the retpolines. */
+	.byte	0x2e
+	call	\thunk
+	.else
 site.\n:
 	call	target.\n
+	.endif
 	.endif
 	.if \words
 	add	$8 * \words, %rsp
@@ -99,7 +105,9 @@ site.\n:
 	sub	%r15, (%rsp)
 	RET
 
+	/* The unwinder may be preempted, and needs no generation. */
 2:	push	RUNNING
+	movq	$0, RUNNING
 	call	adelie_catch_up
 	jmp	1b
 	end	outside.\n

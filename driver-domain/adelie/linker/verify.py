@@ -1,12 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0-only
 """Finds what in a finished module would not survive a move. Whatever it does not know, it refuses."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from code_map import (
     DEAD_CODE,
     FIXED_TEXT,
+    INDIRECT_THUNK,
     PARAVIRT_SLOTS,
     PLACEHOLDERS,
     REPLACEMENTS,
@@ -20,9 +22,10 @@ from code_map import (
 )
 from convert import LONG_ENCRYPT
 from marks import Mark, Marks
-from relocatable import Relocatable
+from relocatable import Relocatable, Section
 
 ENCRYPT = bytes.fromhex("4c013c24")
+ORC_SIZE, ORC_KIND = 6, 7
 # Made of the functions that use them.
 FRAGMENTS = (REPLACEMENTS, DEAD_CODE)
 # Code that runs where a trap cannot carry it to a new address.
@@ -94,6 +97,30 @@ def _check_tables(code: CodeMap) -> Iterator[Finding]:
                 yield Finding(code.name_of(site), f"has a site in {name}, which would be patched for its home")
 
 
+def _check_unwinding(code: CodeMap) -> Iterator[Finding]:
+    """A move takes frames to the new key by unwinding them."""
+    entries = code.module.section(".orc_unwind")
+    defined: dict[Section, dict[int, bool]] = defaultdict(dict)
+    for offset, (row,) in rows_of(code.module.section(".orc_unwind_ip")).items():
+        if entries and (place := place_of(row)):
+            kind = entries.data[offset // 4 * ORC_SIZE + ORC_SIZE - 1] & ORC_KIND
+            defined[place.section][place.offset] = defined[place.section].get(place.offset) or bool(kind)
+
+    for place, function in code.functions.items():
+        starts = defined[place.section]
+        if code.moves(place) and not starts.get(max((each for each in starts if each <= place.offset), default=-1)):
+            yield Finding(function.name, "cannot be unwound, as objtool has skipped it")
+
+
+def _check_retpolines(code: CodeMap) -> Iterator[Finding]:
+    """Unless the kernel patches such a branch, it lacks some mitigations."""
+    listed = {place_of(row) for (row,) in rows_of(code.module.section(".retpoline_sites")).values()}
+    for site, relocation, _, _ in code.references():
+        in_stub = site.section.name.startswith((STUBS, FIXED_TEXT))
+        if in_stub and relocation.symbol.name.startswith(INDIRECT_THUNK) and site.plus(-2) not in listed:
+            yield Finding(code.name_of(site), "has an indirect branch that the kernel would not know of")
+
+
 def verify(module: Relocatable, marks: Marks) -> list[Finding]:
     code = CodeMap(module)
     findings = [*_check_functions(code), *_check_tables(code)]
@@ -102,4 +129,4 @@ def verify(module: Relocatable, marks: Marks) -> list[Finding]:
             findings.append(Finding(code.name_of(reference.site), problem.format(code.target_name(reference))))
     for place in filter(code.moves, marks[Mark.INDIRECT_BRANCH]):
         findings.append(Finding(code.name_of(place), "has an indirect branch in assembly, which passes no stub"))
-    return list(dict.fromkeys(findings))
+    return list(dict.fromkeys((*findings, *_check_retpolines(code), *_check_unwinding(code))))

@@ -68,6 +68,15 @@ __visible void adelie_rekey_call(unsigned long *token, unsigned long bp)
 	token[1] = offset + key_of(m, *token);
 }
 
+/* Or else the top of its stack is data, whatever it looks like. */
+static bool has_no_frame(struct pt_regs *regs)
+{
+	struct unwind_state state;
+
+	__unwind_start(&state, current, regs, NULL);
+	return state.sp == regs->sp + sizeof(long);
+}
+
 enum adelie_trap __adelie_park(struct pt_regs *regs)
 {
 	unsigned long token = this_cpu_read(adelie_running);
@@ -81,14 +90,15 @@ enum adelie_trap __adelie_park(struct pt_regs *regs)
 		return ADELIE_PINNED;
 	}
 
+	regs->ip -= m->keys->shift[token % 2];
+	regs->r15 = token;
+
 	/* A return address is plain just after its call, and just before its return. */
-	if (*top - address_of(m, token) < m->size) {
-		*top += regs->r15;
+	if (*top - address_of(m, token) < m->size && has_no_frame(regs)) {
+		*top += m->keys->delta[token % 2];
 		trap = ADELIE_PARKED_AT_EDGE;
 	}
 
-	regs->ip -= m->keys->shift[token % 2];
-	regs->r15 = token;
 	this_cpu_write(adelie_running, 0);
 	return trap;
 }

@@ -196,6 +196,19 @@ static struct adelie_module *find(const struct module *mod)
 	return NULL;
 }
 
+/* Once it is unformed the unwinder does not know it, and could not re-key a call. */
+void adelie_settle_module(struct module *mod)
+{
+	struct adelie_module *m = find(mod);
+
+	if (!m || !m->keys)
+		return;
+
+	scoped_guard(mutex, &adelie_lock)
+		list_del_init(&m->moving);
+	synchronize_rcu();
+}
+
 void adelie_remove_module(struct module *mod)
 {
 	struct adelie_module *m = find(mod);

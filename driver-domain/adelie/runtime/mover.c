@@ -73,7 +73,6 @@ static bool finish_round(void)
 	return true;
 }
 
-/* A CPU that comes online meanwhile sees only the new generations. */
 static void run_round(bool move_code)
 {
 	struct adelie_module *m;
@@ -120,11 +119,17 @@ static int keep_moving(void *unused)
 			continue;
 		}
 
-		guard(mutex)(&adelie_lock);
-		if (READ_ONCE(adelie_period_ms))
+		/* A CPU that is coming up may call a module, and takes no interrupt yet. */
+		if (!cpus_read_trylock())
+			continue;
+
+		mutex_lock(&adelie_lock);
+		if (adelie_period_ms)
 			run_round(true);
 		else if (!cpumask_empty(&lagging) || adelie_stacks_ran_out())
 			run_round(false);
+		mutex_unlock(&adelie_lock);
+		cpus_read_unlock();
 	}
 
 	return 0;

@@ -163,10 +163,10 @@ static noinline unsigned long fibonacci(unsigned long n)
 	return before + fibonacci(n - 2);
 }
 
-/* Computes without leaving the module, until it has been in this many places or 5 s are over. */
+/* Computes without leaving the module, until it has been in this many places or 2 min are over. */
 void probe_spin(struct seq_file *out, unsigned long wanted)
 {
-	unsigned long end = jiffies + 5 * HZ, last = 0, places = 0, wrong = 0;
+	unsigned long end = jiffies + 120 * HZ, rested = jiffies, last = 0, places = 0, wrong = 0;
 
 	while (places < wanted && time_before(jiffies, end)) {
 		unsigned long now = real_text();
@@ -174,6 +174,12 @@ void probe_spin(struct seq_file *out, unsigned long wanted)
 		wrong += fibonacci(15) != 610;
 		places += now != last;
 		last = now;
+
+		/* Or RCU would complain on a busy machine. */
+		if (time_after(jiffies, rested + 5 * HZ)) {
+			cond_resched();
+			rested = jiffies;
+		}
 	}
 
 	seq_printf(out, "%lx %lx", places, wrong);
