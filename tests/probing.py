@@ -54,19 +54,19 @@ class Layout:
     direct_map: int
     vmalloc: int
     vmemmap: int
-    module: int
+    module: int | None
 
 
 def layout_of(guest):
     names = ("page_offset_base", "vmalloc_base", "vmemmap_base")
     symbols = guest.symbols("_stext", *names)
     values = guest.run("".join(f"/guest-probe read {symbols[name]:x} 8; echo\n" for name in names)).split()
-    physical, module = guest.run("grep 'Kernel code' /proc/iomem; cut -d ' ' -f 6 /proc/modules").splitlines()
+    physical, *modules = guest.run("grep 'Kernel code' /proc/iomem; cut -d ' ' -f 6 /proc/modules").splitlines()
     return Layout(
         symbols["_stext"],
         int(physical.split("-")[0], 16),
         *(int.from_bytes(bytes.fromhex(value), "little") for value in values),
-        int(module, 16),
+        int(modules[0], 16) if modules else None,
     )
 
 

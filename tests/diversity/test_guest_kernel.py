@@ -95,8 +95,8 @@ def lifted_share(listing):
 
 def test_core_and_modules_are_diversified(modules):
     fitting, misfit = (lifted_share(disassemble(module, "--disassemble=init_module")) for module in modules)
-    assert (fitting, misfit) == (2 / 3, 0)
-    assert lifted_share(disassemble(next(GUEST.glob("lib/**/fuse.ko")), "--disassemble=fuse_dev_do_write")) > 0.3
+    assert (fitting, misfit) == (1, 0)
+    assert lifted_share(disassemble(next(GUEST.glob("lib/**/fuse.ko")))) > 0.5
     assert lifted_share(disassemble(GUEST / "vmlinux", "--disassemble=tcp_sendmsg_locked")) > 0.3
     assert "\tnop" in disassemble(GUEST / "vmlinux", "--disassemble=csum_partial_copy_generic") + disassemble(
         GUEST / "vmlinux", "--disassemble=__copy_user_nocache"

@@ -21,6 +21,8 @@ MARGIN = 8
 MEMORY_MB = 128
 # Opcodes that the kernel patches without a relocation or an alternative: jumps, NOPs, LOCK, runtime constants.
 PATCHED_BYTES = set(b"\xe8\xe9\xeb\x1f\x90\xf0\xcd\xc1")
+# LAZARUS writes its jumps there at boot.
+ROOM_FOR_JUMP = b"\xcc" * 5
 
 
 def module(name):
@@ -58,6 +60,7 @@ def samples_of(path, count):
                 for start in range(0, len(code) - SAMPLE, SAMPLE)
                 if len(set(sample := code[start : start + SAMPLE])) >= 16
                 and PATCHED_BYTES.isdisjoint(code[max(0, start - MARGIN) : start + SAMPLE + MARGIN])
+                and not (text.name == ".text.fixed" and ROOM_FOR_JUMP in code[max(0, start - 4) : start + SAMPLE + 4])
                 and changed.isdisjoint(range(start, start + SAMPLE))
             ]
     assert len(found) >= 5
@@ -149,6 +152,6 @@ def test_module_beyond_the_allowance_is_not_loaded(host):
         before = guest.khide()["hidden_pages"]
         assert "No space left" in guest.attempt("insmod /fuse.ko").output
         assert "raise khide_memory" in guest.run("dmesg | grep 'not loading fuse'")
-        assert guest.run("cut -d ' ' -f 1 /proc/modules") == "probe"
+        assert guest.run("head -n 1 /proc/modules").startswith("probe ")
         assert guest.khide()["hidden_pages"] == before
         assert_healthy(guest)
