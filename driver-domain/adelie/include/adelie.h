@@ -7,11 +7,9 @@
 #include <linux/percpu.h>
 #include <linux/types.h>
 
-#include <asm/adelie-abi.h>
-#include <asm/ptrace.h>
-
 struct load_info;
 struct module;
+struct pt_regs;
 struct seq_buf;
 struct stack_info;
 struct task_struct;
@@ -28,6 +26,9 @@ enum adelie_trap {
 #define STACK_TYPE_ADELIE	(STACK_TYPE_EXCEPTION_LAST + 1)
 
 #ifdef CONFIG_XENVEIL_ADELIE
+
+#include <asm/adelie-abi.h>
+#include <asm/ptrace.h>
 
 /* Not 0 while this CPU depends on a generation; in a module's code, that one's token. */
 DECLARE_PER_CPU(unsigned long, adelie_running);
