@@ -80,7 +80,9 @@ def _khide(evidence: Evidence) -> Verdict:
 
 
 def _leaking(survey: Survey) -> list[str]:
-    return [name for name, leak in survey.leaks.items() if leak["leaked_bits"]]
+    """Without those that the table shows as 0.0, unless they are all there is."""
+    leaks = {name: leak["leaked_bits"] for name, leak in survey.leaks.items() if leak["leaked_bits"]}
+    return [name for name, bits in leaks.items() if round(bits, 1)] or list(leaks)
 
 
 def _lazarus(evidence: Evidence) -> Verdict:

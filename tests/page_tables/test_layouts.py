@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """What user mode can probe, compared from boot to boot, on a CPU with PCID and under KHide and function shuffling."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -118,13 +119,16 @@ def test_flare_shows_the_same_pages_in_every_boot(host, control, long):
             assert not long or run_selftests(guest) == control[0]
         maps += maps_of(guest, False, pcid)
 
-    for seen in maps:
+    for seen, moving_modules in zip(maps, itertools.cycle((0, 2, 0))):
         assert visible_map.merged(run[:2] for run in seen["image"]) == [list(visible_map.RANGES["image"])]
         # Whether a page is writable cannot be probed.
-        assert visible_map.merged(run[:6] for run in seen["modules"]) == [
-            [0xFFFFFFFFC0000000, 0xFFFFFFFFDF800000, 4096, False, False, True],
-            [0xFFFFFFFFDF800000, 0xFFFFFFFFFF000000, 4096, True, False, True],
+        runs = visible_map.merged(run[:6] for run in seen["modules"])
+        assert visible_map.merged([*run[:3], *run[4:]] for run in runs) == [
+            [0xFFFFFFFFC0000000, 0xFFFFFFFFFF000000, 4096, False, True]
         ]
+        # Data is NX, and so is the home of each module that moves.
+        *homes, data = (run[:2] for run in runs if run[3])
+        assert (len(homes), data) == (moving_modules, [0xFFFFFFFFDF800000, 0xFFFFFFFFFF000000])
 
 
 def test_jump_into_a_hidden_dummy_oopses(host):
