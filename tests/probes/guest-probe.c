@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/bpf.h>
+#include <linux/module.h>
 #include <linux/perf_event.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -222,9 +223,10 @@ static void do_secret(char **argv)
 /* insmod FILE: the errno.  busybox would try again from a copy of its own. */
 static void do_insmod(char **argv)
 {
+    int flags = strstr(argv[0], ".xz") ? MODULE_INIT_COMPRESSED_FILE : 0;
     int fd = must(open(argv[0], O_RDONLY));
 
-    printf("%d\n", syscall(SYS_finit_module, fd, "", 0) ? errno : 0);
+    printf("%d\n", syscall(SYS_finit_module, fd, "", flags) ? errno : 0);
 }
 
 /* loop NAME COUNT: the fewest TSC ticks that COUNT rounds took, of 5 tries. */
