@@ -93,13 +93,22 @@ libxl__xenveil_settings libxl__xenveil_settings_of(
     return settings;
 }
 
+/* Debian's boot entry is the way back, and starts no protected guest. */
+static bool runs_on_stock_xen(libxl__gc *gc)
+{
+    struct xen_khide_op op = {};
+
+    return xc_khide_op(CTX->xch, DOMID_SELF, XEN_KHIDE_host, &op) &&
+           errno == ENOSYS;
+}
+
 static const char *check_khide_host(libxl__gc *gc)
 {
     struct xen_khide_op op = {};
 
     if (xc_khide_op(CTX->xch, DOMID_SELF, XEN_KHIDE_host, &op))
-        return "the running Xen has no KHide, or one of another version; "
-               "boot the xenveil hypervisor that came with this toolstack";
+        return "the running Xen has a KHide of another version; boot the "
+               "xenveil hypervisor that came with this toolstack";
 
     switch (op.u.value) {
     case XEN_KHIDE_HOST_ready:
@@ -144,6 +153,10 @@ static const char *check(libxl__gc *gc, const libxl_domain_config *config)
 
     if (complaint || (!settings.kaslr && !settings.khide))
         return complaint;
+
+    if (runs_on_stock_xen(gc))
+        return "the running Xen is not xenveil's, and starts no guest with "
+               "kaslr or khide; reboot into GRUB's entry \"with xenveil\"";
 
     if (info->type != LIBXL_DOMAIN_TYPE_PVH ||
         libxl_defbool_val(info->u.pvh.pvshim))

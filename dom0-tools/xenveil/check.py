@@ -42,8 +42,8 @@ def _layers(config: GuestConfig, kernel: Path | None, host: Host, findings: Find
 
     if asked.layers and not host.is_dom0:
         findings.unknown("whether the host runs xenveil, as this machine is no dom0; run 'xenveil doctor' there")
-    elif asked.khide and host.khide_support is None:
-        findings.unknown("whether the running Xen has KHide, which only root may ask; use sudo")
+    elif asked.layers and host.khide_support is None:
+        findings.unknown("whether the running Xen is xenveil's, which only root may ask; use sudo")
     unguarded = [name for name in asked.layers if name not in parameters.required]
     if unguarded and forecast.obeys_require:
         findings.warning(

@@ -95,8 +95,8 @@ class Host:
             return f"this machine is not running Xen; {self._boot_remedy()}"
         if "hvm-" not in self.read("sys/hypervisor/properties/capabilities"):
             return "Xen can run only PV guests here; turn VT-x or AMD-V on in the firmware"
-        if layer == "khide" and self.khide_support == "stock_xen":
-            return f"the running Xen is not xenveil's; {self._boot_remedy()}"
         if layer in TOOLSTACK_LAYERS and self.toolstack_obstacle:
             return self.toolstack_obstacle
+        if layer in TOOLSTACK_LAYERS and self.khide_support == "stock_xen":
+            return f"the running Xen is not xenveil's; {self._boot_remedy()}"
         return KHIDE_OBSTACLES.get(self.khide_support or "") if layer == "khide" else None

@@ -13,7 +13,7 @@ from .layouts import Layout
 REPORT_VERSION = 1
 
 HOST_NOTES = {
-    "stock_xen": "this is not xenveil's Xen: stock xl ignores kaslr= and khide=",
+    "stock_xen": "this is not xenveil's Xen: stock xl ignores kaslr= and khide=, and xenveil's refuses them",
     "no_vmx": "khide is not available: it needs Intel VT-x with EPT",
     "no_hap": "khide is not available: EPT is off",
     "no_exec_only": "khide is not available: this CPU has no execute-only EPT entries",

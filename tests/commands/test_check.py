@@ -244,6 +244,7 @@ def test_it_says_what_it_cannot_know(run):
 
 def test_in_dom0_the_host_counts(run, make_host):
     assert run(XL, host=make_host("no_altp2m"))[0]["failed"] == ["khide"]
+    assert run(XL, host=make_host("stock_xen"))[0]["failed"] == ["kaslr", "fgkaslr", "khide"]
     assert run(XL, host=make_host(stock=True))[0]["failed"] == ["kaslr", "fgkaslr", "khide"]
 
 

@@ -113,10 +113,11 @@ def test_unmodified_libvirt_starts_a_protected_guest(step):
     assert "libvirtd holds an earlier libxl" in step("stale")
 
 
-def test_stock_entry_runs_plain_guests_and_refuses_khide(step):
+def test_stock_entry_runs_plain_guests_and_refuses_protected_ones(step):
     assert "xenveil" not in step("stock")
     step("plain")
-    assert "the running Xen has no KHide" in step("khide", 6)
+    for layer in "kaslr", "khide":
+        assert "the running Xen is not xenveil's" in step(layer, 6)
 
 
 def test_purge_leaves_stock_xen_on_which_a_protected_guest_stops(step):
