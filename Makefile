@@ -9,14 +9,14 @@ PYTHON := /usr/bin/python3
 # Each test module keeps one emulator busy.
 PYTEST := $(PYTHON) -m pytest -n $(or $(JOBS),auto) --maxprocesses 8 --dist loadfile
 
-.PHONY: all xen linux lab tools probes test-inputs packages install-guest debs demo test test-long bench fuzz lint update clean
+.PHONY: all xen linux lab device-model tools probes test-inputs packages install-guest debs demo test test-long bench fuzz lint update clean
 
-all: xen linux lab tools
+all: xen linux lab device-model tools
 
 packages:
 	@scripts/install-packages build lab
 
-xen linux lab tools: packages
+xen linux lab device-model tools: packages
 	@scripts/build-$@
 
 probes: all

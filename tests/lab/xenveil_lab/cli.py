@@ -120,7 +120,8 @@ def _session(args: argparse.Namespace) -> int:
     timeout = args.timeout or (math.inf if script is None else RUN_TIMEOUT)
     deadline = time.monotonic() + timeout
 
-    with Host(Machine(args.host, args.cpus, args.stock, args.disk), files, min(timeout, BOOT_TIMEOUT)) as host:
+    machine = Machine(args.host, args.cpus, args.stock, args.disk, hvm=True)
+    with Host(machine, files, min(timeout, BOOT_TIMEOUT)) as host:
         try:
             if script is None:
                 with _raw_terminal(sys.stdin.fileno()):

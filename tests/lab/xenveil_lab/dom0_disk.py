@@ -26,6 +26,9 @@ XEN_PROGRAMS = ("xl", "xenstored", "xenconsoled", "xenconsole", "xen-init-dom0",
 HOST_PROGRAMS = ("bash", "flock", "losetup", "stat", "python3.11", "addr2line")
 # pthread_cancel() and xenveil open these by themselves.
 HOST_LIBRARIES = ("libgcc_s.so.1", "liblz4.so.1", "liblzo2.so.2", "libzstd.so.1")
+DEVICE_MODEL = "usr/libexec/xen-qemu-system-i386"
+HVMLOADER = "usr/lib/xen-4.17/boot/hvmloader"
+ROMS = ("usr/share/seabios/*.bin", "usr/share/qemu/*.bin", "usr/share/qemu/keymaps", "usr/lib/ipxe/qemu/efi-*.rom")
 
 
 def _copy(source: Path, target: Path) -> None:
@@ -56,7 +59,15 @@ def add_busybox(root: Path) -> None:
         (root / "usr/bin" / applet).symlink_to("busybox")
 
 
-def _add_programs(root: Path, xen: Path) -> None:
+def _add_hvm(root: Path) -> None:
+    """Debian's own, which the packaged toolstack uses too."""
+    _copy(built(BUILD / "lab/device-model" / DEVICE_MODEL), root / DEVICE_MODEL)
+    _copy(built(BUILD / "lab/stock-xen" / HVMLOADER), root / HVMLOADER)
+    for path in (path for pattern in ROMS for path in Path("/").glob(pattern)):
+        _copy(path, root / path.relative_to("/"))
+
+
+def _add_programs(root: Path, xen: Path, hvm: bool) -> None:
     xen_path = ":".join(str(xen / d) for d in ("usr/lib/xen-4.17/bin", "usr/sbin", "usr/bin"))
     programs = [_find(name, "/usr/bin:/usr/sbin:/bin:/sbin") for name in HOST_PROGRAMS]
     programs += [_find(name, xen_path) for name in (*XEN_PROGRAMS, "xenstore")]
@@ -67,6 +78,9 @@ def _add_programs(root: Path, xen: Path) -> None:
     (root / "usr/bin/python3").symlink_to("python3.11")
     (root / "usr/lib/xen-4.17").mkdir()
     (root / "usr/lib/xen-4.17/bin").symlink_to("../../bin")
+    if hvm:
+        _add_hvm(root)
+        programs.append(root / DEVICE_MODEL)
 
     unused = shutil.ignore_patterns("test", "config-*", "lib2to3", "pydoc_data", "idlelib", "ensurepip", "_tkinter*")
     shutil.copytree(Path("/") / PYTHON, root / PYTHON, ignore=unused, ignore_dangling_symlinks=True)
@@ -78,9 +92,9 @@ def _add_programs(root: Path, xen: Path) -> None:
     _copy(Path("/lib64/ld-linux-x86-64.so.2"), root / "lib64/ld-linux-x86-64.so.2")
 
 
-def _stage(root: Path, stock: bool, files: Mapping[str, Path]) -> None:
+def _stage(root: Path, stock: bool, hvm: bool, files: Mapping[str, Path]) -> None:
     add_busybox(root)
-    _add_programs(root, built(BUILD / ("lab/stock-xen" if stock else "xen")))
+    _add_programs(root, built(BUILD / ("lab/stock-xen" if stock else "xen")), hvm)
     for folder in "lab", "root", "var/lib/xen", "var/lib/xenstored", "var/lock", "var/log/xen/console":
         (root / folder).mkdir(parents=True)
     (root / "var/run").symlink_to("../run")
@@ -105,10 +119,10 @@ def _partition(start: int, size: int) -> bytes:
     return struct.pack("<4xB3xII", 0x83, start // 512, size // 512)
 
 
-def create(image: Path, stock: bool, files: Mapping[str, Path]) -> None:
+def create(image: Path, stock: bool, hvm: bool, files: Mapping[str, Path]) -> None:
     """files maps absolute names in dom0 to files or folders here."""
     root = image.with_name("root")
-    _stage(root, stock, files)
+    _stage(root, stock, hvm, files)
     with image.open("wb") as disk:
         disk.truncate(MAILBOX_START + MAILBOX_SIZE)
         disk.seek(440)

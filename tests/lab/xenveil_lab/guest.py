@@ -99,3 +99,14 @@ class Guest(Agent):
         report = json.loads(self.host.run(f"xenveil status --json -- {shlex.quote(self.name)}"))
         layers: dict[str, Any] = report["domains"][0]["layers"]
         return layers
+
+
+class HvmGuest(Guest):
+    """For a Machine with hvm=True. With boot="c" it starts from its own disk."""
+
+    def __init__(self, host: Host, name: str, image: str = "xenveil", args: str = "", **settings: Setting):
+        defaults: dict[str, Setting] = {"type": "hvm", "vga": "none", "vnc": 0}
+        super().__init__(host, name, image, args, **(defaults | settings))
+        if "boot" in settings:
+            for key in "kernel", "ramdisk", "cmdline":
+                del self.settings[key]

@@ -78,7 +78,7 @@ class Host:
         cleanup.callback(os.close, self.control)
         cleanup.callback(os.close, far_end)
         tty.setraw(far_end)
-        dom0_disk.create(self.scratch / "dom0.img", self.machine.stock, self._files)
+        dom0_disk.create(self.scratch / "dom0.img", self.machine.stock, self.machine.hvm, self._files)
         self._mailbox = cleanup.enter_context((self.scratch / "dom0.img").open("r+b", buffering=0))
         program, *arguments = self.machine.prepare(self.scratch, os.ttyname(far_end))
         found = shutil.which(program, path=TOOL_PATH)

@@ -35,6 +35,8 @@ class Machine:
     disk: Path | None = None
     xen_args: Sequence[str] = ()
     hypervisor: Path | None = None
+    # Whether dom0 has what HVM guests need.
+    hvm: bool = False
 
     def check(self) -> None:
         if not 1 <= self.cpus <= MAX_CPUS:
