@@ -36,6 +36,8 @@ _hidden libxl__xenveil_settings libxl__xenveil_settings_of(
 /* Can this host give the guest what it asks for? */
 _hidden int libxl__xenveil_check(libxl__gc *gc,
                                  const libxl_domain_config *config);
+_hidden int libxl__xenveil_check_soft_reset(libxl__gc *gc, uint32_t domid,
+                                            const libxl_domain_config *config);
 
 /* libxl_xenveil_build.c */
 

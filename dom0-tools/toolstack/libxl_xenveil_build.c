@@ -62,6 +62,13 @@ int libxl__xenveil_parse_image(libxl__gc *gc, uint32_t domid,
     if (!settings.kaslr && !settings.khide)
         return xc_dom_parse_image(dom);
 
+    /* This image is hvmloader. */
+    if (info->type == LIBXL_DOMAIN_TYPE_HVM) {
+        if (settings.kaslr)
+            xc_dom_kaslr_use_firmware(dom);
+        return xc_dom_parse_image(dom);
+    }
+
     complaint = xc_dom_xenveil_parse(dom, settings.kaslr, settings.shuffle,
                                      settings.khide);
 
@@ -72,12 +79,18 @@ int libxl__xenveil_load_kernel(libxl__gc *gc, uint32_t domid,
                                const libxl_domain_build_info *info,
                                struct xc_dom_image *dom)
 {
+    libxl__xenveil_settings settings = libxl__xenveil_settings_of(gc, info);
     const char *complaint, *record;
 
-    if (!libxl__xenveil_settings_of(gc, info).kaslr)
+    if (!settings.kaslr)
         return 0;
 
-    complaint = xc_dom_kaslr_load(dom, &record);
+    if (info->type == LIBXL_DOMAIN_TYPE_HVM)
+        complaint = xc_dom_kaslr_load_hvm(dom, info->kernel, info->ramdisk,
+                                          settings.shuffle, settings.khide,
+                                          &record);
+    else
+        complaint = xc_dom_kaslr_load(dom, &record);
     if (complaint)
         return refuse(gc, domid, complaint);
 

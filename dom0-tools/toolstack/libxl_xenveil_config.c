@@ -80,15 +80,24 @@ static const char *parse(libxl__gc *gc, const libxl_domain_build_info *info,
                                   printable(gc, setting), remedy);
     }
 
+    /*
+     * QEMU would keep a copy of the code that the guest can read.  So the
+     * builder loads the kernel, and draws a base as its decompressor would.
+     */
+    if (out->khide && info->type == LIBXL_DOMAIN_TYPE_HVM && info->kernel)
+        out->kaslr = true;
+
     return complaint;
 }
 
 libxl__xenveil_settings libxl__xenveil_settings_of(
     libxl__gc *gc, const libxl_domain_build_info *info)
 {
-    libxl__xenveil_settings settings;
+    libxl__xenveil_settings settings = {};
 
-    parse(gc, info, &settings);
+    /* A stub domain, which is PV, inherits the strings of its guest. */
+    if (info->type != LIBXL_DOMAIN_TYPE_PV)
+        parse(gc, info, &settings);
 
     return settings;
 }
@@ -142,7 +151,26 @@ static const char *check_khide(libxl__gc *gc, const libxl_domain_config *config)
         return "khide needs the guest's altp2m views for itself; remove the "
                "altp2m key from the guest's config";
 
+    if (config->b_info.type == LIBXL_DOMAIN_TYPE_HVM &&
+        libxl_defbool_val(config->b_info.u.hvm.altp2m))
+        return "khide needs the guest's altp2m views for itself; remove the "
+               "altp2mhvm key from the guest's config";
+
     return check_khide_host(gc);
+}
+
+static const char *check_hvm_kaslr(const libxl_domain_build_info *info)
+{
+    if (!info->kernel)
+        return "kaslr cannot reach a kernel on an HVM guest's own disk; name "
+               "the kernel with kernel=, or remove kaslr";
+
+    if (info->u.hvm.bios != LIBXL_BIOS_TYPE_SEABIOS ||
+        info->u.hvm.system_firmware)
+        return "a protected HVM guest with kernel= starts without a BIOS or "
+               "UEFI; remove bios= and bios_path_override=";
+
+    return NULL;
 }
 
 static const char *check(libxl__gc *gc, const libxl_domain_config *config)
@@ -158,15 +186,16 @@ static const char *check(libxl__gc *gc, const libxl_domain_config *config)
         return "the running Xen is not xenveil's, and starts no guest with "
                "kaslr or khide; reboot into GRUB's entry \"with xenveil\"";
 
-    if (info->type != LIBXL_DOMAIN_TYPE_PVH ||
-        libxl_defbool_val(info->u.pvh.pvshim))
-        return GCSPRINTF("%s does not work for %s guests; set type = \"pvh\"%s",
+    if (info->type == LIBXL_DOMAIN_TYPE_HVM)
+        complaint = settings.kaslr ? check_hvm_kaslr(info) : NULL;
+    else if (info->type == LIBXL_DOMAIN_TYPE_PV ||
+             libxl_defbool_val(info->u.pvh.pvshim))
+        return GCSPRINTF("%s does not work for PV guests; set type = \"pvh\"%s",
                          settings.kaslr ? "kaslr" : "khide",
-                         info->type == LIBXL_DOMAIN_TYPE_HVM ? "HVM" : "PV",
                          info->type == LIBXL_DOMAIN_TYPE_PVH
                          ? " without pvshim" : "");
 
-    return settings.khide ? check_khide(gc, config) : NULL;
+    return complaint ?: settings.khide ? check_khide(gc, config) : NULL;
 }
 
 int libxl__xenveil_check(libxl__gc *gc, const libxl_domain_config *config)
@@ -177,4 +206,19 @@ int libxl__xenveil_check(libxl__gc *gc, const libxl_domain_config *config)
         LOG(ERROR, "xenveil: %s", complaint);
 
     return complaint ? ERROR_INVAL : 0;
+}
+
+int libxl__xenveil_check_soft_reset(libxl__gc *gc, uint32_t domid,
+                                    const libxl_domain_config *config)
+{
+    libxl__xenveil_settings settings =
+        libxl__xenveil_settings_of(gc, &config->b_info);
+
+    if (!settings.kaslr && !settings.khide)
+        return 0;
+
+    LOGD(ERROR, domid, "xenveil: a soft reset would start a kernel without "
+         "kaslr and khide; set on_soft_reset = \"restart\"");
+
+    return ERROR_INVAL;
 }

@@ -21,6 +21,16 @@ const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
                                  bool shuffle, bool khide);
 const char *xc_dom_kaslr_load(struct xc_dom_image *dom, const char **record);
 
+/*
+ * An HVM guest's image is hvmloader.  xc_dom_kaslr_use_firmware() comes before
+ * xc_dom_build_image(), and xc_dom_kaslr_load_hvm() after it.  That loads the
+ * named files, of which @ramdisk may be NULL, and returns as the two above do.
+ */
+void xc_dom_kaslr_use_firmware(struct xc_dom_image *dom);
+const char *xc_dom_kaslr_load_hvm(struct xc_dom_image *dom, const char *kernel,
+                                  const char *ramdisk, bool shuffle, bool khide,
+                                  const char **record);
+
 /* The rest return 0, or -1 with errno set. */
 
 /* Fills in the header of @op.  Buffers must be hypercall buffers. */

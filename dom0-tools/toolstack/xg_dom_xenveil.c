@@ -8,7 +8,13 @@
 #include "kaslr/kaslr.h"
 #include "kaslr/xenveil-note.h"
 
+#include <xen/arch-x86/hvm/start_info.h>
+
 #define OUT_OF_MEMORY "dom0 is out of memory; free some"
+#define UNMAPPABLE    "the guest's memory cannot be mapped; see xl dmesg"
+
+/* Above its modules hvmloader tests 4 MiB, which must not be the entry area. */
+#define HVMLOADER_LIMIT (8U << 20)
 
 struct randomizer {
     struct kaslr_image image;
@@ -68,8 +74,8 @@ static const char *take_over(struct xc_dom_image *dom,
     return NULL;
 }
 
-const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
-                                 bool shuffle, bool khide)
+static const char *parse(struct xc_dom_image *dom, bool pvh, bool kaslr,
+                         bool shuffle, bool khide)
 {
     struct kaslr_payload payload;
     enum kaslr_error error, container =
@@ -95,7 +101,7 @@ const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
     if ( error )
         return kaslr_strerror(error);
 
-    if ( !bootable || dom->parms->phys_entry == UNSET_ADDR32 )
+    if ( pvh && (!bootable || dom->parms->phys_entry == UNSET_ADDR32) )
         return "the kernel cannot boot as a PVH guest; use one built with "
                "CONFIG_XEN_PVH=y";
 
@@ -104,6 +110,19 @@ const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
                "kernel (CONFIG_XENVEIL_KHIDE=y), or set khide = 0";
 
     return kaslr ? take_over(dom, &image, shuffle) : NULL;
+}
+
+const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
+                                 bool shuffle, bool khide)
+{
+    return parse(dom, true, kaslr, shuffle, khide);
+}
+
+/* hvmloader may take the pages for its tables from the end of a RAM range. */
+static uint64_t firmware_margin(const struct xc_dom_image *dom)
+{
+    return !dom->device_model ? 0 : KASLR_ALIGN + dom->acpi_modules[0].length +
+                                    dom->smbios_module.length;
 }
 
 /* With maxmem above memory, only the first target_pages count as populated. */
@@ -118,12 +137,13 @@ static enum kaslr_error describe_memory(const struct xc_dom_image *dom,
     {
         uint64_t start = dom->e820[i].addr;
         uint64_t size = min_t(uint64_t, dom->e820[i].size, left);
+        uint64_t margin = min(size, firmware_margin(dom));
 
         if ( dom->e820[i].type != E820_RAM )
             continue;
 
         memory->ram[memory->nr_ram++] =
-            (struct kaslr_range){ start, start + size };
+            (struct kaslr_range){ start, start + size - margin };
         left -= size;
     }
 
@@ -132,16 +152,20 @@ static enum kaslr_error describe_memory(const struct xc_dom_image *dom,
 }
 
 static const char *load_kernel(struct xc_dom_image *dom,
-                               const uint8_t seed[KASLR_SEED_SIZE])
+                               struct randomizer *randomizer,
+                               struct xc_dom_seg *entry_area)
 {
-    struct randomizer *randomizer = dom->private_loader;
     const struct kaslr_image *image = &randomizer->image;
     const struct kaslr_plan *plan = randomizer->order ? &randomizer->plan
                                                       : NULL;
     size_t size = ROUNDUP(kaslr_image_size(image), XC_PAGE_SHIFT);
+    uint8_t seed[KASLR_SEED_SIZE];
     struct kaslr_layout layout;
     enum kaslr_error error;
     void *kernel, *entry;
+
+    if ( getentropy(seed, sizeof(seed)) )
+        return "dom0 has no random numbers to give; check its getrandom()";
 
     error = describe_memory(dom, &randomizer->memory) ?:
             kaslr_place(&layout, image, &randomizer->memory, seed);
@@ -149,13 +173,13 @@ static const char *load_kernel(struct xc_dom_image *dom,
         return kaslr_strerror(error);
 
     /* Not through xc_dom_pfn_to_ptr(), which would log the address. */
-    entry = xc_dom_seg_to_ptr(dom, &dom->kernel_seg);
+    entry = xc_dom_seg_to_ptr(dom, entry_area);
     kernel = !entry ? NULL :
              xc_map_foreign_range(dom->xch, dom->guest_domid, size,
                                   PROT_READ | PROT_WRITE,
                                   layout.physical_address >> XC_PAGE_SHIFT);
     if ( !kernel )
-        return "the guest's memory cannot be mapped; see xl dmesg";
+        return UNMAPPABLE;
 
     if ( plan )
     {
@@ -178,13 +202,110 @@ static const char *load_kernel(struct xc_dom_image *dom,
 
 const char *xc_dom_kaslr_load(struct xc_dom_image *dom, const char **record)
 {
-    const struct randomizer *randomizer = dom->private_loader;
-    uint8_t seed[KASLR_SEED_SIZE];
-
-    if ( getentropy(seed, sizeof(seed)) )
-        return "dom0 has no random numbers to give; check its getrandom()";
+    struct randomizer *randomizer = dom->private_loader;
 
     *record = randomizer->record;
 
-    return load_kernel(dom, seed);
+    return load_kernel(dom, randomizer, &dom->kernel_seg);
+}
+
+void xc_dom_kaslr_use_firmware(struct xc_dom_image *dom)
+{
+    /* The builder only reads it. */
+    dom->system_firmware_module.data = (uint8_t *)kaslr_firmware;
+    dom->system_firmware_module.length = KASLR_FIRMWARE_SIZE;
+}
+
+/* At KASLR_START_INFO.  The ramdisk follows it. */
+struct start_area {
+    struct hvm_start_info info;
+    struct hvm_modlist_entry ramdisk;
+    struct hvm_memmap_table_entry memmap[KASLR_START_MEMMAP_MAX];
+    char cmdline[];
+};
+
+#define START_FIELD(name) (KASLR_START_INFO + offsetof(struct start_area, name))
+
+/* Gives the entry stub what the builder gives it in a PVH guest. */
+static const char *lay_out_hvm(struct xc_dom_image *dom, const char *ramdisk,
+                               struct xc_dom_seg *entry_area)
+{
+    const char *cmdline = dom->cmdline ?: "";
+    size_t ramdisk_size = 0, start_size =
+        ROUNDUP(sizeof(struct start_area) + strlen(cmdline) + 1, XC_PAGE_SHIFT);
+    const void *contents = NULL;
+    struct start_area *start;
+    struct xc_dom_seg seg;
+
+    if ( dom->virt_alloc_end > HVMLOADER_LIMIT )
+        return "the firmware and its tables exceed 7 MiB; use a smaller "
+               "acpi_firmware or smbios_firmware";
+
+    if ( ramdisk && *ramdisk &&
+         !(contents = xc_dom_malloc_filemap(dom, ramdisk, &ramdisk_size,
+                                            dom->max_module_size)) )
+        return "the ramdisk cannot be read, is empty or exceeds 1 GiB; check "
+               "ramdisk=";
+
+    if ( KASLR_START_INFO + start_size + ramdisk_size + firmware_margin(dom) >
+         min_t(uint64_t, dom->lowmem_end, dom->target_pages << XC_PAGE_SHIFT) )
+        return kaslr_strerror(KASLR_NO_ROOM);
+
+    if ( xc_dom_alloc_segment(dom, entry_area, "entry area",
+                              KASLR_ENTRY_ADDRESS, KASLR_ENTRY_SIZE) ||
+         xc_dom_alloc_segment(dom, &seg, "start area", KASLR_START_INFO,
+                              start_size + ramdisk_size) ||
+         !(start = xc_dom_seg_to_ptr(dom, &seg)) )
+        return UNMAPPABLE;
+
+    start->info = (struct hvm_start_info){
+        .magic = XEN_HVM_START_MAGIC_VALUE,
+        .version = 1,
+        .nr_modules = !!contents,
+        .modlist_paddr = START_FIELD(ramdisk),
+        .cmdline_paddr = START_FIELD(cmdline),
+        .memmap_paddr = START_FIELD(memmap),
+    };
+    start->ramdisk.paddr = KASLR_START_INFO + start_size;
+    start->ramdisk.size = ramdisk_size;
+    strcpy(start->cmdline, cmdline);
+    if ( contents )
+        memcpy((uint8_t *)start + start_size, contents, ramdisk_size);
+
+    return NULL;
+}
+
+const char *xc_dom_kaslr_load_hvm(struct xc_dom_image *dom, const char *kernel,
+                                  const char *ramdisk, bool shuffle, bool khide,
+                                  const char **record)
+{
+    /* A second image, for the builder's decompressors alone. */
+    struct xc_dom_image *file = xc_dom_allocate(dom->xch, dom->cmdline, NULL);
+    struct xc_dom_seg entry_area;
+    const char *complaint;
+
+    if ( !file )
+        return OUT_OF_MEMORY;
+
+    file->container_type = XC_DOM_HVM_CONTAINER;
+    memcpy(file->xen_caps, dom->xen_caps, sizeof(file->xen_caps));
+
+    if ( xc_dom_kernel_file(file, kernel) )
+        complaint = "the kernel cannot be read, or is empty; check kernel=";
+    else
+        complaint = parse(file, false, true, shuffle, khide) ?:
+                    lay_out_hvm(dom, ramdisk, &entry_area) ?:
+                    load_kernel(dom, file->private_loader, &entry_area);
+
+    if ( !complaint )
+    {
+        const struct randomizer *randomizer = file->private_loader;
+
+        *record = xc_dom_strdup(dom, randomizer->record);
+        complaint = *record ? NULL : OUT_OF_MEMORY;
+    }
+
+    xc_dom_release(file);
+
+    return complaint;
 }

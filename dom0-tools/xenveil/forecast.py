@@ -12,11 +12,13 @@ from .kernel_parameters import REQUIRE, KernelParameters
 from .settings import Settings
 
 # The types for which libxl takes the settings.
-PROTECTED_TYPES = ("pvh",)
+PROTECTED_TYPES = ("pvh", "hvm")
 TYPE_NAMES = {"pv": "PV", "pvshim": "PV shim", "pvh": "PVH", "hvm": "HVM"}
 GZIP_MAGIC = b"\x1f\x8b"
 MAX_UNZIPPED = 1 << 30
 MAX_RAM = 512 << 30
+# What the builder leaves to hvmloader, at the end of RAM.
+HVM_MARGIN_MB = 2
 
 
 class Verdict(NamedTuple):
@@ -62,17 +64,30 @@ class Forecast:
         return None
 
     def _measure_ramdisk(self, path: Path) -> None:
-        """The builder unpacks one in gzip."""
+        """The builder unpacks a PVH guest's, if it is in gzip."""
         with path.open("rb") as file:
             magic = file.read(len(GZIP_MAGIC))
             self._ramdisk_size = file.seek(0, os.SEEK_END)
             file.seek(max(self._ramdisk_size - 4, 0))
             unzipped = int.from_bytes(file.read(4), "little")
-        if magic == GZIP_MAGIC and unzipped <= MAX_UNZIPPED:
+        if magic == GZIP_MAGIC and unzipped <= MAX_UNZIPPED and self._config.type != "hvm":
             self._ramdisk_size = max(self._ramdisk_size, unzipped)
+
+    def _check_hvm_disk_boot(self) -> None:
+        for lost in filter(None, (self._config.ramdisk, self._config.cmdline)):
+            self._findings.error(
+                "libxl refuses a ramdisk or a command line without a kernel; put them in the guest's boot menu",
+                lost.line,
+            )
+        if self._settings.khide:
+            self._findings.warning(
+                "its boot loader leaves a readable copy of the kernel in memory; name the kernel in the config instead"
+            )
 
     def open_kernel(self, given: Path | None) -> None:
         config, path = self._config, given
+        if config.type == "hvm" and not config.kernel:
+            self._check_hvm_disk_boot()
         if (config.bootloader and config.type != "hvm") or not config.kernel:
             unseen = "the parameters that its boot menu adds" if given else "its kernel; name a copy with --kernel"
             self._findings.unknown(f"the guest boots from its own disk, which hides {unseen}")
@@ -100,21 +115,33 @@ class Forecast:
     def obeys_require(self) -> bool:
         return not self._file or bool(self._file.kernel.image.layers)
 
+    @property
+    def _builder_loads_hvm(self) -> bool:
+        """Then it draws a base too, even for KHide alone."""
+        return self._config.type == "hvm" and bool(self._config.kernel and self._settings.layers)
+
     def _by_builder(self, layer: str) -> Verdict:
         if self._config.type not in PROTECTED_TYPES:
             remedy = "remove pvshim" if self._config.type == "pvshim" else f"set {self._config.spell('type', 'pvh')}"
             return _no(f"it does not work for {TYPE_NAMES[self._config.type]} guests; {remedy}")
+        if self._builder_loads_hvm and self._config.firmware:
+            return _no(f"the builder starts the kernel without a BIOS or UEFI; remove {self._config.firmware}")
+        if layer != "khide" and self._config.type == "hvm" and not self._config.kernel:
+            return _no("it cannot reach a kernel on an HVM guest's own disk; name the kernel in the config")
         if layer == "khide" and self._config.khide_obstacles:
             return _no(self._config.khide_obstacles[0])
         if self._refusal:
             return _no(self._refusal)
         try:
+            if layer == "khide" and self._builder_loads_hvm:
+                self._randomized(False)
             return self._khide() if layer == "khide" else self._randomized(layer == "fgkaslr")
         except loader.LoaderError as refusal:
             return _no(refusal)
 
     def _randomized(self, shuffled: bool) -> Verdict:
-        ram_end = max(min(self._config.memory_mb << 20, MAX_RAM), 0)
+        taken_mb = self._config.video_mb + HVM_MARGIN_MB if self._config.type == "hvm" else 0
+        ram_end = max(min((self._config.memory_mb - taken_mb) << 20, MAX_RAM), 0)
         memory = loader.guest_memory(ram_end, self._ramdisk_size, self._parameters.raw)
         if not self._file:
             return KERNEL_UNSEEN
@@ -162,7 +189,7 @@ class Forecast:
         return off
 
     def of(self, layer: str) -> Verdict:
-        if layer in self._settings.layers:
+        if layer in self._settings.layers or (layer == "kaslr" and self._builder_loads_hvm):
             return self._by_builder(layer)
         if switch := self._parameters.switch_against(layer):
             return _no(f"the kernel's command line has {quoted(switch)}; remove that")

@@ -62,6 +62,9 @@ class GuestConfig:
     extra: list[Text] = field(default_factory=list)
     # Why KHide cannot be had with this config.
     khide_obstacles: list[str] = field(default_factory=list)
+    # For HVM: what its display takes of its memory, and how it asks for other firmware than the default.
+    video_mb: int = 0
+    firmware: str | None = None
 
     def spell(self, key: str, value: str) -> str:
         """A setting as this format writes it."""

@@ -70,7 +70,7 @@ def render(report: Report) -> Iterator[str]:
     ]
     yield f"Linux {report['release'] or 'kernel'}: {', '.join(filter(None, traits))}"
     yield f"  {'build id':11}{report['build_id'] or 'none'}"
-    yield f"  {'pvh':11}{'yes' if report['pvh'] else 'no: as a guest of Xen it needs CONFIG_XEN_PVH=y'}"
+    yield f"  {'pvh':11}{'yes' if report['pvh'] else 'no: as a PVH guest it needs CONFIG_XEN_PVH=y'}"
     details = {
         "kaslr": f"yes: {entropy.BASE_TEXT} in a guest of {{memory_mb}} MiB",
         "fgkaslr": f"yes: {entropy.ORDER_TEXT}",

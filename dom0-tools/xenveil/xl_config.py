@@ -22,6 +22,7 @@ KNOWN_KEYS = XL_KEYS | set(OWN_KEYS)
 # As strtol() reads it, with base 0.
 NUMBER = re.compile(r"\s*([+-]?)(?:0[xX]0*([0-9a-fA-F]{1,16})|0+([0-7]{0,22})|([1-9][0-9]{0,18}))", re.A)
 ALTP2M_MODES = ("disabled", "mixed", "external", "limited")
+VIDEO_MB = {"none": 0, "cirrus": 8, "stdvga": 16, "qxl": 128}
 OFF = {"kaslr": "off", "khide": "0"}
 
 
@@ -144,11 +145,13 @@ class _Reader:
             self._findings.error(f"xl refuses this altp2m; choose from {', '.join(ALTP2M_MODES)}", text.line)
         return mode in ALTP2M_MODES[1:]
 
-    def _khide_obstacles(self) -> list[str]:
+    def _khide_obstacles(self, kind: str) -> list[str]:
         obstacles = {
             "it needs EPT; remove hap = 0": self._number("hap") == 0,
             "it cannot be combined with nestedhvm; turn one of them off": self._number("nestedhvm"),
             "it needs the guest's altp2m views for itself; remove the altp2m key": self._uses_altp2m(),
+            "it needs the guest's altp2m views for itself; remove altp2mhvm": kind == "hvm"
+            and self._number("altp2mhvm"),
         }
         return [reason for reason, applies in obstacles.items() if applies]
 
@@ -158,6 +161,16 @@ class _Reader:
             self._findings.warning("maxmem is below memory; raise it", self._keys["maxmem"].line)
             return most
         return next(size for size in (memory, most, DEFAULT_MEMORY_MB) if size is not None)
+
+    def _video_mb(self) -> int:
+        card, size = self._text("vga"), self._number("videoram")
+        name = card.value if card else "stdvga" if self._number("stdvga") else "cirrus"
+        return VIDEO_MB.get(name, 0) if size is None else size
+
+    def _firmware(self) -> str | None:
+        bios = self._text("bios")
+        other = (bios and bios.value.lower() != "seabios") or self._text("bios_path_override")
+        return "bios and bios_path_override" if other else None
 
     def read(self) -> GuestConfig:
         self._check_keys()
@@ -182,7 +195,9 @@ class _Reader:
             cmdline=self._cmdline(),
             bootloader=loader,
             extra=self._extra(),
-            khide_obstacles=self._khide_obstacles(),
+            khide_obstacles=self._khide_obstacles(kind),
+            video_mb=self._video_mb() if kind == "hvm" else 0,
+            firmware=self._firmware() if kind == "hvm" else None,
         )
 
 

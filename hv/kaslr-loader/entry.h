@@ -14,6 +14,11 @@
 #define KASLR_ENTRY_PDS      0x4000     /* the first GiB, and the kernel's */
 #define KASLR_ENTRY_SIZE     0x7000
 
+/* For firmware.S, which completes the start info with the memory map. */
+#define KASLR_FIRMWARE_SIZE    0x1000
+#define KASLR_START_INFO       (KASLR_ENTRY_ADDRESS + KASLR_ENTRY_SIZE)
+#define KASLR_START_MEMMAP_MAX 127
+
 /* What one PDPT maps. */
 #define KASLR_PHYSICAL_LIMIT (512ULL << 30)
 

@@ -192,6 +192,9 @@ enum kaslr_error kaslr_load_shuffled(void *dest,
 void kaslr_build_entry(void *dest, const struct kaslr_image *image,
                        const struct kaslr_layout *layout);
 
+/* The BIOS that takes an HVM guest to the entry area. */
+extern const uint8_t kaslr_firmware[KASLR_FIRMWARE_SIZE];
+
 /*
  * Writes the layout record of docs/kaslr.md, and returns its length.  @plan is
  * NULL if the functions were not shuffled.

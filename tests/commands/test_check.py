@@ -67,6 +67,10 @@ def run(tmp_path):
     return run
 
 
+HVM = xl('"pvh"', '"hvm"')
+HVM_KHIDE = changed(changed(HVM, 'kaslr = "function"\n', ""), "fgkaslr,", "")
+HVM_DISK = 'name = "work"\ntype = "hvm"\nmemory = 1024\nkhide = 1\n'
+
 GOOD = {
     "xl": XL,
     "odd spacing": XL.replace(" = ", "\t =  ").replace("\n", " ;\n\n"),
@@ -91,6 +95,15 @@ def test_good_config_gets_every_layer(run, make_host, config):
     assert (report["ok"], report["name"], report["type"], report["findings"]) == (True, "work", "pvh", [])
     for layer in REQUIRE.partition("=")[2].split(","):
         assert report["layers"][layer] == {"requested": True, "result": "yes", "detail": ""}
+
+
+@pytest.mark.parametrize(
+    "config", [HVM + 'pci = ["01:00.0"]\n', HVM_KHIDE, xml("xenpvh", "hvm")], ids=["xl", "khide alone", "xml"]
+)
+def test_hvm_guest_with_a_kernel_gets_what_it_asks_for(run, make_host, config):
+    report, _ = run(config, host=make_host())
+    assert (report["ok"], report["type"], report["findings"]) == (True, "hvm", [])
+    assert [report["layers"][layer]["result"] for layer in ("kaslr", "khide")] == ["yes", "yes"]
 
 
 # Each with the line to blame, and words of the cause and the remedy.
@@ -128,6 +141,7 @@ FAULTY = [
     (XL + f'extra = "{REQUIRE}"\n', 8, "ignores extra", "move its text"),
     (XL + 'device_model_args = ["kaslr=base"]\n', 8, "left to QEMU", "xenveil.kaslr="),
     (XL + 'pci = ["01:00.0"]\n', 8, "no PCI device", "hvm"),
+    (HVM_DISK + 'cmdline = "quiet"\n', 5, "without a kernel", "boot menu"),
     (xl("require=", "requires="), 4, '"xenveil.requires"', 'mean "xenveil.require"'),
     (xl("khide,", "khdie,"), 4, "powers off", 'mean "khide"'),
     (xl("khide,", "khide, "), 4, '"lazarus,flare"', "without spaces"),
@@ -181,6 +195,13 @@ DENIED = [
     (xl(str(KERNEL), str(DEBIAN)), "flare", "CONFIG_XENVEIL_FLARE=y"),
     (xl(str(KERNEL), str(BUILD / "guest/vmlinux")), "kaslr", "bare ELF"),
     (xl(str(KERNEL), __file__), "khide", "not a Linux kernel"),
+    (HVM_DISK + 'kaslr = "base"\n', "kaslr", "own disk"),
+    (HVM_DISK + "altp2mhvm = 1\n", "khide", "remove altp2mhvm"),
+    (HVM + 'bios = "ovmf"\n', "fgkaslr", "remove bios"),
+    (HVM_KHIDE + 'bios_path_override = "/bios"\n', "khide", "without a BIOS"),
+    (changed(HVM_KHIDE, "hvc0", "hvc0 nokaslr"), "khide", "remove that word"),
+    (changed(HVM, "1024", "160") + 'vga = "qxl"\n', "kaslr", "raise memory="),
+    (xml("xenpvh</type>", "hvm</type><loader type='pflash'/>"), "kaslr", "remove <loader>"),
     (xml("<type>xenpvh", "<type machine='xenpvh'>xen"), "kaslr", "<type>xenpvh"),
     (xml("<os>", "<features><hap state='off'/></features><os>"), "khide", "<hap state='off'/>"),
     (xml("<os>", "<currentMemory>32768</currentMemory><os>"), "kaslr", "no room"),
@@ -213,6 +234,7 @@ def test_image_from_randomize_needs_no_key_and_takes_none(run, tmp_path):
     ("config", "words"),
     [
         (xl(REQUIRE, ""), "add xenveil.require=kaslr,fgkaslr,khide"),
+        (HVM_DISK, "readable copy of the kernel"),
         (XL + "memory = 512\n", "replaces the memory of line 5"),
         (XL + "maxmem = 512\n", "maxmem is below memory"),
         (XL + "dhcp = 'dhcp'\n", 'ignores the key "dhcp"'),

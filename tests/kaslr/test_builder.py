@@ -45,7 +45,6 @@ def host(boot_host, tmp_path_factory):
     ("settings", "cause", "remedy"),
     [
         ({"type": "pv"}, "PV guests", 'type = "pvh"'),
-        ({"type": "hvm"}, "HVM guests", 'type = "pvh"'),
         ({"pvshim": 1}, "PV guests", "without pvshim"),
         ({"kaslr": "yes"}, 'unknown setting "kaslr=yes"', '"base" or "off"'),
         ({"kaslr": 1}, 'unknown setting "kaslr=1"', '"base" or "off"'),

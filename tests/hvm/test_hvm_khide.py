@@ -1,0 +1,137 @@
+# SPDX-License-Identifier: MIT
+"""KHide hides an HVM guest's code, while the driver of an emulated card moves and carries data."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from moving import moves, new_data, transfer
+from probing import NOP, PROBES, assert_healthy, assert_refused, audit, linked_bytes, read_function
+from probing import PLAIN_FUNCTION as CORE_FUNCTION
+from xenveil import LAYERS
+from xenveil_lab import HvmGuest, Kernel, make_initrd
+from xenveil_lab.common import tool
+
+DRIVER_FUNCTION = "e1000_xmit_frame"
+# Wired to each other and to nothing else.
+CARDS = [
+    *"-netdev hubport,id=left,hubid=0 -device e1000,netdev=left,romfile=".split(),
+    *"-netdev hubport,id=right,hubid=0 -device e1000,netdev=right,romfile=".split(),
+]
+CONNECT = """
+insmod /e1000.ko
+unshare -n sleep 1000000 >/dev/null 2>&1 &
+echo $! >/run/far; usleep 200000
+ip link set eth1 netns $(cat /run/far)
+ip address add 192.0.2.1/24 dev eth0; ip link set eth0 up
+nsenter -t $(cat /run/far) -n sh -c 'ip address add 192.0.2.2/24 dev eth1; ip link set eth1 up'
+until ping -c 1 -W 1 192.0.2.2 >/dev/null; do :; done
+"""
+
+
+def make_boot_disk(folder, kernel):
+    """A disk with the kernel and a boot loader of its own."""
+    for path in "ISOLINUX/isolinux.bin", "syslinux/modules/bios/ldlinux.c32":
+        shutil.copy(Path("/usr/lib") / path, folder)
+    shutil.copy(Kernel(kernel).folder / "vmlinuz", folder)
+    make_initrd(folder / "initrd", files=[PROBES / "guest-probe"])
+    (folder / "isolinux.cfg").write_text("default vmlinuz initrd=initrd console=hvc0 quiet\n")
+    image = folder.with_suffix(".img")
+    tool(
+        *"xorriso -as mkisofs -quiet -isohybrid-mbr /usr/lib/ISOLINUX/isohdpfx.bin -b isolinux.bin".split(),
+        *("-no-emul-boot", "-boot-load-size", "4", "-boot-info-table", "-o", image, folder),
+    )
+    return image
+
+
+def own_disk(kernel):
+    disk = f"vdev=xvda,backendtype=qdisk,target=/lab/{kernel}.img"
+    return {"boot": "c", "memory": 256, "hdtype": "ahci", "disk": [disk]}
+
+
+@pytest.fixture(scope="module")
+def host(boot_host, tmp_path_factory):
+    files = {
+        f"/lab/{name}.img": make_boot_disk(tmp_path_factory.mktemp("disk"), name) for name in ("xenveil", "debian-6.1")
+    }
+    files["/lab/debian"] = Kernel("debian-6.1").folder / "vmlinuz"
+    with boot_host("intel", hvm=True, files=files, extras=Kernel().modules("e1000")) as running:
+        yield running
+
+
+def assert_carries_data(guest):
+    checksum = new_data(guest, 32)
+    assert transfer(guest, "e1000 to e1000e") == checksum
+    assert_healthy(guest)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause", "remedy"),
+    [
+        ({"kernel": "/lab/debian"}, "kernel does not support KHide", "CONFIG_XENVEIL_KHIDE=y"),
+        ({"altp2mhvm": 1}, "altp2m views", "remove the altp2mhvm key"),
+    ],
+)
+def test_refusal_names_cause_and_remedy(host, settings, cause, remedy):
+    assert_refused(HvmGuest(host, "refused", khide=1, **settings), cause, remedy)
+
+
+def test_control_can_be_read_and_stays_put(host):
+    with HvmGuest(host, "control", args="adelie.period_ms=0", kaslr="base") as guest:
+        guest.run("insmod /e1000.ko")
+        assert read_function(guest) == linked_bytes(CORE_FUNCTION)
+        assert read_function(guest, DRIVER_FUNCTION) != NOP * 64
+        assert audit(guest, "--expect khide,adelie")["failed"] == ["khide", "adelie"]
+
+
+class TestWithEveryLayer:
+    @pytest.fixture(scope="class")
+    def guest(self, host):
+        args = f"xen_emul_unplug=unnecessary xenveil.require={','.join(LAYERS)}"
+        with HvmGuest(host, "cards", args=args, khide=1, kaslr="function", device_model_args=CARDS) as running:
+            running.run(CONNECT)
+            yield running
+
+    def test_driver_moves_and_carries_data(self, guest):
+        before = moves(guest)["e1000"]
+        assert_carries_data(guest)
+        assert moves(guest)["e1000"] > before
+
+    def test_code_reads_as_nops(self, guest):
+        assert read_function(guest) == read_function(guest, DRIVER_FUNCTION) == NOP * 64
+        assert [layer["active"] for layer in guest.layers().values()] == [True] * len(LAYERS)
+        assert audit(guest, "--expect kaslr,fgkaslr,khide,lazarus,flare,adelie")["failed"] == []
+
+    @pytest.mark.long
+    def test_save_and_restore(self, host, guest):
+        guest.xl("save", "cards.saved")
+        host.run("xl restore cards.saved; rm cards.saved")
+        guest.find()
+        assert read_function(guest) == read_function(guest, DRIVER_FUNCTION) == NOP * 64
+        assert_carries_data(guest)
+
+
+@pytest.mark.long
+def test_khide_alone_brings_a_base_and_works_beside_a_display(host):
+    with HvmGuest(host, "display", args="xenveil.require=kaslr,khide", khide=1, vga="stdvga", vnc=1) as guest:
+        assert read_function(guest) == NOP * 64
+        assert [guest.layers()["kaslr"][key] for key in ("requested", "active")] == [False, True]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("khide", [0, 1], ids=["control", "khide"])
+def test_kernel_from_its_own_disk(host, khide):
+    with HvmGuest(host, "disk", khide=khide, **own_disk("xenveil")) as guest:
+        assert read_function(guest) == (NOP * 64 if khide else linked_bytes(CORE_FUNCTION))
+        assert audit(guest, "--expect kaslr,khide")["failed"] == ([] if khide else ["khide"])
+
+
+@pytest.mark.long
+def test_guest_from_its_own_disk_that_has_not_sealed_is_stopped(host):
+    host.run("xl set-parameters khide-deadline=5")
+    guest = HvmGuest(host, "unsealed", khide=1, on_crash="restart", **own_disk("debian-6.1"))
+    assert guest.create().status == 0
+    guest.wait_until_gone()
+    assert "did not seal its code within 5 s" in host.run("xl dmesg; xl set-parameters khide-deadline=300")
+    assert not guest.find()
