@@ -35,10 +35,10 @@ debs: xen linux tools
 	@scripts/build-debs
 
 demo:
-	@echo "From nothing on 2 cores: apt 2 min, Xen 4, the guest kernel 15 to 25, the emulator 3, the demo 2."
+	@echo "From nothing on 2 cores: apt 2 min, Xen 4, the guest kernel 15 to 25, the emulator 3, the demo 6."
 	@echo "Later runs take only the last step."
 	@$(MAKE) --no-print-directory probes
-	@PYTHONPATH=tests/lab $(PYTHON) tests/demo.py
+	@PYTHONPATH=tests/lab:build/bin/xenveil $(PYTHON) tests/demo.py
 
 test: test-inputs
 	$(PYTEST) $(TESTS)

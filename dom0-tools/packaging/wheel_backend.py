@@ -31,6 +31,7 @@ SOURCES = (
     "LICENSE",
     "dom0-tools/xenveil/*.py",
     "dom0-tools/packaging/*.*",
+    "driver-domain/image/*",
     "hv/kaslr-loader/*",
 )
 
@@ -75,6 +76,7 @@ def build_wheel(wheel_directory: str, config_settings: object = None, metadata_d
         **{f"{info}/{name}": text for name, text in _project().items()},
     }
     files = {f"xenveil/{path.name}": path.read_bytes() for path in sorted(TOP.glob("dom0-tools/xenveil/*.py"))}
+    files |= {f"xenveil/image/{path.name}": path.read_bytes() for path in sorted(TOP.glob("driver-domain/image/*"))}
     files[f"xenveil/{LIBRARY}"] = _compile_loader()
     files |= {name: text.encode() for name, text in texts.items()}
     files[f"{info}/RECORD"] = "".join([*(_record(*each) for each in files.items()), f"{info}/RECORD,,\n"]).encode()

@@ -18,7 +18,8 @@ MAX_SHOWN = 50
 LABELS = {"error": "error", "warning": "warning", "unknown": "cannot know"}
 
 
-def _read(data: bytes, findings: Findings) -> GuestConfig:
+def read_config(path: Path, findings: Findings) -> GuestConfig:
+    data = bytes(files.read(path, MAX_CONFIG, "the config", "name a guest's xl config or libvirt XML"))
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or data[1:8:2] == bytes(4):
         raise ConfigError(1, "the file is in UTF-16, which neither xl nor virsh reads; save it as UTF-8")
     if data.count(b"\n") + data.count(b";") > MAX_LINES:
@@ -56,10 +57,9 @@ def _layers(config: GuestConfig, kernel: Path | None, host: Host, findings: Find
 
 
 def collect(path: Path, kernel: Path | None, host: Host) -> Report:
-    data = bytes(files.read(path, MAX_CONFIG, "the config", "name a guest's xl config or libvirt XML"))
     findings, config, layers = Findings(), None, {}
     try:
-        config = _read(data, findings)
+        config = read_config(path, findings)
         layers = _layers(config, kernel, host, findings)
     except ConfigError as error:
         findings.error(str(error), error.line)

@@ -2,12 +2,13 @@
 """Protects the kernels of Xen guests, and shows how they are protected."""
 
 import argparse
+import dataclasses
 import io
 import json
 import re
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from . import LAYERS, Report, XenveilError, layouts, printable
@@ -89,6 +90,27 @@ def _symbolize(args: argparse.Namespace) -> None:
         raise XenveilError("nothing in the log is a place in this guest's kernel; check the guest's name")
 
 
+def _driver_domain(args: argparse.Namespace) -> None:
+    from . import driver_domain
+
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(driver_domain.Options)}
+    print(
+        printable(driver_domain.write(driver_domain.Options(**given | {"name": args.name or args.kind}), args.output))
+    )
+
+
+def _start_or_stop(args: argparse.Namespace) -> None:
+    from . import sequence
+
+    guests = sequence.Sequencer(args.configs, args.timeout)
+    for line in guests.start() if args.command == "start" else guests.stop():
+        print(printable(line), flush=True)
+    for failure in guests.failures:
+        print(f"xenveil: {printable(failure)}", file=sys.stderr)
+    if guests.failures:
+        sys.exit(1)
+
+
 def _seed(text: str) -> bytes:
     digits = re.fullmatch(r"\s*(?:0x)?([0-9a-f]{1,64})\s*", text, re.I | re.A)
     if not digits:
@@ -103,10 +125,44 @@ def _layers(text: str) -> list[str]:
     return names
 
 
-def _memory(text: str) -> int:
-    if not re.fullmatch(r"[1-9]\d{0,8}", text, re.A):
-        raise argparse.ArgumentTypeError("give a number of MiB")
-    return int(text)
+def _number(unit: str, most: int = 10**9) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[1-9]\d{0,8}", text, re.A) or int(text) > most:
+            raise argparse.ArgumentTypeError(f"give a number of {unit}" + f", from 1 to {most:,}" * (most < 10**9))
+        return int(text)
+
+    return parse
+
+
+_memory = _number("MiB")
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][\w.-]{0,63}", text, re.A):
+        raise argparse.ArgumentTypeError("start with a letter, and use up to 64 letters, digits, '_', '.' and '-'")
+    return text
+
+
+def _add_driver_domain(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(run=_driver_domain)
+    command.add_argument("kind", choices=("net", "storage", "usb"), metavar="KIND", help="net, storage or usb")
+    command.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write to")
+    command.add_argument("--name", type=_name, help="of the domain and its files (default: its kind)")
+    for flag, dest, metavar, meaning in (
+        ("--pci", "pci", "BDF", "a PCI device to pass through, which makes it an HVM guest"),
+        ("--vif", "vif", "SPEC", "a network card from another domain, as in xl's vif"),
+        ("--disk", "disk", "SPEC", "a disk from another domain, as in xl's disk"),
+        ("--driver", "drivers", "MODULE", "another driver to load"),
+    ):
+        command.add_argument(flag, dest=dest, action="append", default=[], metavar=metavar, help=meaning)
+    command.add_argument("--memory", dest="memory_mb", type=_memory, metavar="MIB", help="default: 256")
+    period = _number("milliseconds", 3_600_000)
+    command.add_argument("--period", dest="period_ms", type=period, metavar="MS", help="between moves (default: 20)")
+    command.add_argument(
+        "--without", type=_layers, action="extend", default=[], metavar="LAYER,...", help="such as khide, on AMD"
+    )
+    command.add_argument("--kernel", type=Path, help="default: the newest of xenveil's guest kernels")
+    command.add_argument("--modules", type=Path, metavar="DIR", help="default: that kernel's lib/modules/RELEASE")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -172,6 +228,20 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument("--kernel", type=Path, help="the image that the guest booted, if it has moved")
     command.add_argument("--vmlinux", type=Path, help="that kernel with debug information, for files and lines")
     command.add_argument("--layouts", type=Path, default=layouts.HISTORY, metavar="DIR", help="default: %(default)s")
+
+    _add_driver_domain(commands.add_parser("driver-domain", help="write a driver domain's image and xl config"))
+    for name, summary in {
+        "start": "start guests, each after its driver domains",
+        "stop": "shut guests down, each before its driver domains",
+    }.items():
+        command = commands.add_parser(name, help=summary)
+        command.set_defaults(run=_start_or_stop)
+        command.add_argument(
+            "configs", type=Path, nargs="+", metavar="CONFIG", help="an xl config, or a folder of *.cfg"
+        )
+        command.add_argument(
+            "--timeout", type=_number("seconds"), default=300, metavar="S", help="for each wait (default: %(default)s)"
+        )
     return parser
 
 

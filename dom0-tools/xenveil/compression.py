@@ -100,6 +100,14 @@ def _unpack_zstd(data: bytes, out: bytearray) -> int:
     return -1 if frame < 0 else int(zstd.ZSTD_decompress(buffer(out), c_size_t(len(out)), data, c_size_t(frame)))
 
 
+def unpack_zstd_file(data: bytes, limit: int) -> bytes:
+    out = bytearray(min(limit, 4 * MAX_RATIO * len(data)))
+    size = _unpack_zstd(data, out)
+    if size < 0:
+        raise EOFError
+    return bytes(out[:size])
+
+
 def _pack_zstd(data: bytes, hard: bool) -> bytes:
     out = bytearray(len(data) + len(data) // 8 + STEP)
     size = _zstd().ZSTD_compress(buffer(out), c_size_t(len(out)), data, c_size_t(len(data)), 22 if hard else 12)

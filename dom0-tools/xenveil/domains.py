@@ -47,18 +47,18 @@ class Domain:
 
     def guest_report(self) -> dict[str, bool]:
         """Which layers the guest says are in force. It can write anything there, and only "on" and "off" count."""
-        store, folder = _store(), f"/local/domain/{self.id}/data/xenveil"
-        if store.read(f"{folder}/version") != GUEST_REPORT_VERSION:
+        xenstore, folder = store(), f"/local/domain/{self.id}/data/xenveil"
+        if xenstore.read(f"{folder}/version") != GUEST_REPORT_VERSION:
             return {}
-        said = {name: store.read(f"{folder}/{name}") for name in GUEST_LAYERS}
+        said = {name: xenstore.read(f"{folder}/{name}") for name in GUEST_LAYERS}
         return {name: word == "on" for name, word in said.items() if word in ("on", "off")}
 
     def module_report(self) -> str:
         """The guest's /proc/adelie, or whatever it has written instead."""
-        store, stem = _store(), f"/local/domain/{self.id}/data/xenveil/adelie"
-        parts = store.read(f"{stem}-parts") or ""
+        xenstore, stem = store(), f"/local/domain/{self.id}/data/xenveil/adelie"
+        parts = xenstore.read(f"{stem}-parts") or ""
         count = min(int(parts), MAX_MODULE_PARTS) if re.fullmatch("[0-9]{1,9}", parts) else 0
-        return "".join(store.read(f"{stem}-{number}") or "" for number in range(count))
+        return "".join(xenstore.read(f"{stem}-{number}") or "" for number in range(count))
 
     def settings(self) -> dict[str, str]:
         """The xenveil keys of its config."""
@@ -92,22 +92,22 @@ class Xenstore:
 
 
 @functools.cache
-def _store() -> Xenstore:
+def store() -> Xenstore:
     """One connection, however many guests there are."""
     return Xenstore()
 
 
 def guests() -> list[Domain]:
-    store = _store()
+    xenstore = store()
     found = []
-    for domid in sorted(int(name) for name in store.children("/local/domain") if name.isdecimal()):
-        name, vm = (store.read(f"/local/domain/{domid}/{key}") for key in ("name", "vm"))
+    for domid in sorted(int(name) for name in xenstore.children("/local/domain") if name.isdecimal()):
+        name, vm = (xenstore.read(f"/local/domain/{domid}/{key}") for key in ("name", "vm"))
         if domid and name is not None and vm:
             found.append(Domain(domid, name, vm.rpartition("/")[2]))
     return found
 
 
-def _named(wanted: str) -> Domain | None:
+def named(wanted: str) -> Domain | None:
     """As in xl, a number is an id."""
     by_id = wanted.isascii() and wanted.isdecimal()
     return next(
@@ -118,13 +118,13 @@ def _named(wanted: str) -> Domain | None:
 def find_running(wanted: str) -> Domain | None:
     """Also None on a machine that is no Xen host."""
     try:
-        return _named(wanted)
+        return named(wanted)
     except XenveilError:
         return None
 
 
 def find(wanted: str) -> Domain:
-    if domain := _named(wanted):
+    if domain := named(wanted):
         return domain
     if wanted in ("0", "Domain-0"):
         raise XenveilError("dom0 is trusted and has no layers: name a guest")

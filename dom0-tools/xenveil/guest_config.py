@@ -65,6 +65,9 @@ class GuestConfig:
     # For HVM: what its display takes of its memory, and how it asks for other firmware than the default.
     video_mb: int = 0
     firmware: str | None = None
+    # The domains that serve its devices, and whether it is one itself. Only from an xl config.
+    backends: list[str] = field(default_factory=list)
+    serves: bool = False
 
     def spell(self, key: str, value: str) -> str:
         """A setting as this format writes it."""

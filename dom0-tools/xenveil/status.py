@@ -6,7 +6,7 @@ It never shows an address.
 
 from collections.abc import Iterator
 
-from . import LAYERS, Report, domains, entropy, moving_modules, printable
+from . import LAYERS, Report, devices, domains, entropy, moving_modules, printable
 from .hypervisor import STATES, Hypervisor
 from .layouts import Layout
 
@@ -77,7 +77,16 @@ def layers_of(domain: domains.Domain, xen: Hypervisor) -> Report:
 def collect(wanted: str | None) -> Report:
     xen = Hypervisor()
     guests = domains.guests() if wanted is None else [domains.find(wanted)]
-    reports = [{"name": domain.name, "id": domain.id, "layers": layers_of(domain, xen)} for domain in guests]
+    reports = [
+        {
+            "name": domain.name,
+            "id": domain.id,
+            "layers": layers_of(domain, xen),
+            "devices": devices.of(domain),
+            "backends": devices.backends_state(domain),
+        }
+        for domain in guests
+    ]
     return {"version": REPORT_VERSION, "host": {"khide": xen.khide_support()}, "domains": reports}
 
 
@@ -135,6 +144,10 @@ def render(report: Report) -> Iterator[str]:
         yield "No guests are running."
     for domain in report["domains"]:
         yield f"{printable(domain['name'])} (domain {domain['id']})"
-        for name, layer in domain["layers"].items():
-            for number, line in enumerate(DESCRIPTIONS.get(name, _describe_reported)(layer)):
+        rows = [(name, DESCRIPTIONS.get(name, _describe_reported)(layer)) for name, layer in domain["layers"].items()]
+        rows += [(device["kind"], devices.describe(device)) for device in domain["devices"]]
+        for name, lines in rows:
+            for number, line in enumerate(lines):
                 yield f"  {'' if number else name:11}{line}"
+        if domain["backends"]:
+            yield f"  {'backends':11}{printable(domain['backends'])} (guest-reported)"

@@ -155,6 +155,13 @@ class _Reader:
         }
         return [reason for reason, applies in obstacles.items() if applies]
 
+    def _backends(self) -> list[str]:
+        """A disk's target= takes the rest of its text."""
+        specs = (
+            re.split(r"(?:^|,)\s*target=", text.value)[0] for key in ("vif", "disk") for text in self._strings(key)
+        )
+        return [name for spec in specs for name in re.findall(r"(?:^|,)\s*backend=([^,]+)", spec)[-1:]]
+
     def _memory_mb(self) -> int:
         memory, most = self._number("memory"), self._number("maxmem")
         if memory and most and memory > most:
@@ -198,6 +205,8 @@ class _Reader:
             khide_obstacles=self._khide_obstacles(kind),
             video_mb=self._video_mb() if kind == "hvm" else 0,
             firmware=self._firmware() if kind == "hvm" else None,
+            backends=self._backends(),
+            serves=bool(self._number("driver_domain")),
         )
 
 

@@ -106,6 +106,8 @@ def _stage(root: Path, stock: bool, hvm: bool, files: Mapping[str, Path]) -> Non
         BUILD / "bin/xenveil": "usr/bin/xenveil",
     }.items():
         _copy(built(source), root / target)
+    (root / "usr/lib/xenveil/kernels").mkdir(parents=True)
+    (root / "usr/lib/xenveil/kernels/vmlinuz-lab").hardlink_to(root / "lab/vmlinuz")
     (root / "usr/bin/init").unlink()
     (root / "usr/bin/init").symlink_to("/init")
     for name, source in files.items():

@@ -1,0 +1,68 @@
+# SPDX-License-Identifier: MIT
+"""A guest's disks and network cards, and who serves them. Only /libxl is dom0's word; the rest is the two guests'."""
+
+import re
+from collections.abc import Iterator
+
+from . import Report, printable
+from .domains import Domain, store
+
+KINDS = {"vif": "network", "vbd": "disk"}
+STATES = {"1": "waiting", "2": "waiting", "3": "waiting", "4": "connected", "5": "closing", "6": "closed"}
+READY = "ready"
+MAX_TEXT = 200
+GONE = "its backend's domain is gone; start that again, and then save and restore this guest, or restart it"
+
+
+def _said(path: str) -> str | None:
+    return " ".join((store().read(path) or "").split())[:MAX_TEXT] or None
+
+
+def backends_state(domain: Domain) -> str | None:
+    """What a driver domain says of its boot: READY, or what went wrong."""
+    return _said(f"/local/domain/{domain.id}/data/xenveil/backends")
+
+
+def _error(domain: Domain, device: str, home: str, backend: str) -> str | None:
+    if complaint := _said(f"{home}/{backend}/hotplug-error"):
+        return f"the backend's script failed: {complaint}"
+    for side, path in (
+        ("backend", f"{home}/error/{backend}"),
+        ("guest", f"/local/domain/{domain.id}/error/device/{device}"),
+    ):
+        if complaint := _said(f"{path}/error"):
+            return f"the {side}'s driver failed: {complaint}"
+    # Xen's script reports success for a target that does not exist.
+    handled, found = (_said(f"{home}/{backend}/{key}") for key in ("hotplug-status", "physical-device"))
+    if backend.startswith("backend/vbd/") and handled and not found:
+        return f"the backend has no {_said(f'{home}/{backend}/params')}; name one of its own devices as the target"
+    return None
+
+
+def _device(domain: Domain, kind: str, number: str) -> Report | None:
+    record = f"/libxl/{domain.id}/device/{kind}/{number}"
+    place = re.fullmatch(r"(/local/domain/([0-9]+))/(backend/.*)", store().read(f"{record}/backend") or "")
+    if not place:
+        return None
+    home, server, backend = place.groups()
+    state, error = store().read(f"{home}/{backend}/state"), _error(domain, f"{kind}/{number}", home, backend)
+    return {
+        "kind": KINDS[kind],
+        "name": store().read(f"{record}/dev") or f"{kind}{number}",
+        "backend": {"id": int(server), "name": store().read(f"{home}/name")},
+        "state": "gone" if state is None else STATES.get(state, "unknown"),
+        "set_up": state == "4" or bool(_said(f"{home}/{backend}/hotplug-status")),
+        "error": GONE if state is None else error,
+    }
+
+
+def of(domain: Domain) -> list[Report]:
+    numbers = ((kind, each) for kind in KINDS for each in store().children(f"/libxl/{domain.id}/device/{kind}"))
+    return [device for kind, number in numbers if (device := _device(domain, kind, number))]
+
+
+def describe(device: Report) -> Iterator[str]:
+    server = "{name} (domain {id})" if device["backend"]["name"] else "domain {id}"
+    yield printable(f"{device['name']} from {server.format(**device['backend'])}: {device['state']}")
+    if device["error"]:
+        yield printable(f"ERROR: {device['error']}")

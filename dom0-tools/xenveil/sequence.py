@@ -1,0 +1,153 @@
+# SPDX-License-Identifier: MIT
+"""xenveil start and stop: each driver domain is up before its clients, and goes down after them."""
+
+import graphlib
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from . import XenveilError, check, devices, domains
+from .guest_config import ConfigError, Findings, GuestConfig
+
+MAX_GUESTS = 1000
+POLL_SECONDS = 0.25
+DOM0 = ("0", "Domain-0")
+
+
+class Member(NamedTuple):
+    path: Path
+    config: GuestConfig
+    mistake: str | None
+
+    @property
+    def backends(self) -> list[str]:
+        return [name for name in self.config.backends if name not in DOM0]
+
+
+def _member(path: Path) -> Member:
+    findings = Findings()
+    try:
+        config = check.read_config(path, findings)
+    except ConfigError as error:
+        raise XenveilError(f"{path}:{error.line or 1}: {error}") from None
+    if config.format != "xl":
+        raise XenveilError(f"{path} is libvirt's; start it with virsh")
+    mistakes = (f"{path}:{each.line or 1}: {each.message}" for each in findings if each.kind == "error")
+    return Member(path, config, next(mistakes, None))
+
+
+class Sequencer:
+    """What goes wrong with one guest is kept in failures, and holds up only those that depend on it."""
+
+    def __init__(self, paths: Sequence[Path], timeout: float):
+        self.failures: list[str] = []
+        self._timeout = timeout
+        self._members: dict[str, Member] = {}
+        configs = [each for path in paths for each in (sorted(path.glob("*.cfg")) if path.is_dir() else [path])]
+        if len(configs) > MAX_GUESTS:
+            raise XenveilError(f"there are over {MAX_GUESTS:,} configs; name fewer")
+        for path in dict.fromkeys(map(Path, map(os.path.abspath, configs))):
+            try:
+                member = _member(path)
+            except XenveilError as error:
+                self.failures.append(str(error))
+                continue
+            if (other := self._members.setdefault(member.config.name, member)) is not member:
+                self.failures.append(f"{path} has the same name as {other.path}; change one")
+
+    def order(self) -> list[str]:
+        graph = graphlib.TopologicalSorter({name: member.backends for name, member in self._members.items()})
+        try:
+            return [name for name in graph.static_order() if name in self._members]
+        except graphlib.CycleError as error:
+            raise XenveilError(f"these are each other's backends: {', '.join(error.args[1][1:])}; change one") from None
+
+    def _wait(self, done: Callable[[], object], complaint: str) -> None:
+        deadline = time.monotonic() + self._timeout
+        while not done():
+            if time.monotonic() > deadline:
+                raise XenveilError(f"after {self._timeout} s {complaint}")
+            time.sleep(POLL_SECONDS)
+
+    def _wait_for_backends(self, name: str) -> None:
+        def is_ready() -> bool:
+            if not (server := domains.named(name)):
+                raise XenveilError(f"the driver domain {name} is not running; name its config too, or see its console")
+            if (state := devices.backends_state(server)) not in (None, devices.READY):
+                raise XenveilError(f"the driver domain {name} says: {state}")
+            return bool(state)
+
+        self._wait(is_ready, f"{name} has not written \"ready\" to data/xenveil/backends; see 'xl console'")
+
+    def _wait_for_devices(self, name: str) -> None:
+        def are_set_up() -> bool:
+            if not (guest := domains.named(name)):
+                raise XenveilError("it has stopped again; see its console")
+            served = [device for device in devices.of(guest) if device["backend"]["id"]]
+            for device in served:
+                if device["error"]:
+                    raise XenveilError(f"{device['name']}: {device['error']}")
+            return all(device["set_up"] for device in served)
+
+        self._wait(are_set_up, "its devices are not set up; check that 'xl devd' runs in their driver domains")
+
+    def _start(self, name: str) -> None:
+        member = self._members[name]
+        if member.mistake:
+            raise XenveilError(member.mistake)
+        for backend in member.backends:
+            self._wait_for_backends(backend)
+        _xl("create", "-q", "-f", member.path)
+        try:
+            self._wait_for_devices(name)
+        except XenveilError:
+            if guest := domains.named(name):
+                _xl("destroy", guest.id)
+            raise
+
+    def start(self) -> Iterator[str]:
+        order, created = self.order(), []
+        for name in order:
+            try:
+                if domains.named(name):
+                    yield f"{name} is running already."
+                    continue
+                self._start(name)
+                created.append(name)
+                yield f"Started {name}."
+            except XenveilError as error:
+                self.failures.append(f"{name} did not start: {error}")
+        # So that one without clients yet is not taken for good either.
+        for name in created:
+            try:
+                if self._members[name].config.serves:
+                    self._wait_for_backends(name)
+            except XenveilError as error:
+                self.failures.append(str(error))
+
+    def _stop(self, guest: domains.Domain) -> None:
+        for other in domains.guests():
+            if any(device["backend"]["id"] == guest.id for device in devices.of(other)):
+                raise XenveilError(f"{other.name} still uses it; stop that first")
+        _xl("shutdown", guest.id)
+        self._wait(lambda: guest not in domains.guests(), "it is still running; see 'xl console', or use 'xl destroy'")
+
+    def stop(self) -> Iterator[str]:
+        for name in reversed(self.order()):
+            try:
+                if guest := domains.named(name):
+                    self._stop(guest)
+                    yield f"Stopped {name}."
+            except XenveilError as error:
+                self.failures.append(f"{name} was not stopped: {error}")
+
+
+def _xl(*arguments: object) -> None:
+    path = f"{os.environ.get('PATH', '')}:/usr/sbin:/usr/bin"
+    if subprocess.run(
+        ["xl", *map(str, arguments)], stdin=subprocess.DEVNULL, env={**os.environ, "PATH": path}
+    ).returncode:
+        raise XenveilError(f"'xl {arguments[0]}' failed, and has said why")

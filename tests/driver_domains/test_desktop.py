@@ -1,0 +1,138 @@
+# SPDX-License-Identifier: MIT
+"""An application guest behind two driver domains, with every layer in all three. The tests follow each other."""
+
+import json
+import re
+
+import pytest
+
+from desktop import DOMAINS, FETCH, SET_UP_DOM0, Desktop
+from probing import assert_healthy, audit
+from xenveil import LAYERS
+from xenveil_lab import Guest
+
+
+@pytest.fixture(scope="module")
+def desktop(tmp_path_factory):
+    return Desktop(tmp_path_factory.mktemp("desktop"), period_ms=5)
+
+
+@pytest.fixture(scope="module")
+def app(boot_host, desktop):
+    with boot_host("intel", kernels=(), files=desktop.files) as host:
+        host.run(SET_UP_DOM0)
+        app = desktop.client(host)
+        # By name, the client would come first.
+        assert re.findall(r"Started (\w+)", desktop.start(app))[2:] == ["app"]
+        yield app
+
+
+def status(host):
+    return {domain["name"]: domain for domain in json.loads(host.run("xenveil status --json"))["domains"]}
+
+
+def moves(report):
+    return {
+        (name, driver): module["moves"]
+        for name, domain in report.items()
+        for driver, module in domain["layers"]["adelie"]["modules"].items()
+    }
+
+
+def test_file_comes_through_one_and_goes_through_the_other(desktop, app):
+    before = moves(status(app.host))
+    assert app.run(FETCH.format("file") + "; sleep 5") == desktop.checksum
+    after = status(app.host)
+    assert {("net", "xen_netback"), ("net", "bridge"), ("storage", "xen_blkback"), ("app", "ext4")} <= before.keys()
+    assert all(moves(after)[driver] > count for driver, count in before.items())
+    for name in DOMAINS:
+        layers = after[name]["layers"]
+        assert [layer for layer in LAYERS if layers[layer]["requested"] and layers[layer]["active"]] == list(LAYERS)
+        assert layers["adelie"]["period_ms"] == 5
+    assert_healthy(app)
+
+
+def test_status_shows_each_backend(app):
+    report = status(app.host)
+    served = {
+        name: [(each["name"], each["backend"]["name"], each["state"], each["error"]) for each in domain["devices"]]
+        for name, domain in report.items()
+    }
+    assert served == {
+        "app": [("vif0", "net", "connected", None), ("xvda", "storage", "connected", None)],
+        "net": [("vif0", "Domain-0", "connected", None)],
+        "storage": [("xvda", "Domain-0", "connected", None)],
+    }
+    assert [report[name]["backends"] for name in DOMAINS] == ["ready", "ready", None]
+
+
+def test_audit_passes(app, long):
+    for name in DOMAINS if long else ["net"]:
+        report = audit(Guest(app.host, name))
+        assert [name for name, layer in report["layers"].items() if layer["result"] != "pass"] == ["diversity"]
+
+
+def devices(guest):
+    (domain,) = json.loads(guest.host.run(f"xenveil status --json {guest.name}"))["domains"]
+    return {device["name"]: device for device in domain["devices"]}
+
+
+def running(host):
+    return set(host.run("xl list | tail -n +3 | cut -d ' ' -f 1").split())
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"vif": ["backend=net,bridge=absent"], "disk": []}, "Could not find bridge device absent"),
+        ({"vif": [], "disk": ["backend=storage,vdev=xvda,target=/dev/absent"]}, "the backend has no /dev/absent"),
+        ({"vif": ["backend=absent"]}, "the driver domain absent is not running"),
+        ({"khdie": 1}, 'did you mean "khide"'),
+    ],
+)
+def test_client_that_would_stall_is_refused(desktop, app, settings, complaint):
+    desktop.client(app.host, "other", **settings)
+    result = app.host.attempt(f"mv {desktop.folder}/other.cfg /lab; xenveil start /lab/other.cfg")
+    assert (result.status, complaint in result.output) == (1, True), result.output
+    assert running(app.host) == {"net", "storage", "app"}
+
+
+def test_backends_words_stay_text(app):
+    backend = app.host.run(f"xenstore-read /libxl/{app.domid}/device/vif/0/backend").strip()
+    app.host.run(f"xenstore-write {backend}/hotplug-error \"$(printf 'a\\033[2J\\nkhide on')\"")
+    assert "ERROR: the backend's script failed: a\\x1b[2J khide on\n" in app.host.run("xenveil status app")
+    app.host.run(f"xenstore-rm {backend}/hotplug-error")
+
+
+def test_driver_domain_is_not_stopped_under_its_client(desktop, app):
+    result = app.host.attempt(f"xenveil stop {desktop.folder}/net.cfg")
+    assert (result.status, "app still uses it" in result.output) == (1, True)
+    assert "net" in running(app.host)
+
+
+def test_idle_client_goes_on_after_a_save_and_restore(desktop, app):
+    app.host.run("xl destroy net; xl destroy storage")
+    assert [device["state"] for device in devices(app).values()] == ["gone", "gone"]
+    assert "app is running already" in app.host.run(desktop.command("start"))
+    assert [device["state"] for device in devices(app).values()] == ["gone", "gone"]
+
+    app.host.run("xl save app /lab/app.saved; xl restore /lab/app.saved; rm /lab/app.saved")
+    app.find()
+    assert app.run(FETCH.format("later")) == app.run("md5sum </mnt/file") == desktop.checksum
+    assert [device["state"] for device in devices(app).values()] == ["connected", "connected"]
+    assert_healthy(app)
+
+
+def test_client_that_hangs_on_its_disk_is_restarted(desktop, app):
+    app.run("(while :; do dd if=/dev/zero of=/mnt/busy bs=64k count=4 conv=fsync; done) >/dev/null 2>&1 &")
+    app.host.run("xl destroy storage; xl destroy app")
+    desktop.start(app)
+    assert app.run("md5sum </mnt/file") == app.run(FETCH.format("last")) == desktop.checksum
+
+
+def test_stop_goes_from_the_client_down(desktop, app):
+    assert re.findall(r"Stopped (\w+)", app.host.run(desktop.command("stop")))[0] == "app"
+    assert running(app.host) == set()
+    assert_healthy(app.host)
+    app.host.run("mount -o loop /lab/disk.img /mnt")
+    assert app.host.run("md5sum </mnt/file; umount /mnt").strip() == desktop.checksum

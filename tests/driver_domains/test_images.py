@@ -1,0 +1,155 @@
+# SPDX-License-Identifier: MIT
+"""What 'xenveil driver-domain' writes and refuses, and the order that 'start' finds."""
+
+import gzip
+import json
+import lzma
+import random
+import shutil
+import subprocess
+
+import pytest
+
+from xenveil import LAYERS, XenveilError, sequence, xl_syntax
+from xenveil_lab import BUILD, Kernel
+from xenveil_lab.common import BUSYBOX, TOP, tool
+
+(MODULES,) = BUILD.glob("guest/lib/modules/*")
+
+
+def xenveil(*arguments):
+    return subprocess.run([BUILD / "bin/xenveil", *arguments], capture_output=True, text=True, timeout=120)
+
+
+def make(kind, folder, *options):
+    done = xenveil("driver-domain", kind, "-o", folder, *options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def keys(path):
+    return {key: each.value for key, each in xl_syntax.resolve(xl_syntax.parse(path.read_bytes())).items()}
+
+
+def drivers(initrd):
+    names = tool(BUSYBOX, "cpio", "-t", data=initrd.read_bytes()).decode().split()
+    return [name.partition("-")[2].removesuffix(".ko") for name in names if name.endswith(".ko")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "some"),
+    [
+        ("net", {"xen-netback", "bridge", "e1000e"}),
+        ("storage", {"xen-blkback", "nvme"}),
+        ("usb", {"xen-blkback", "xhci-pci", "usb-storage"}),
+    ],
+)
+def test_each_kind_asks_for_every_layer_and_would_get_it(tmp_path, kind, some):
+    folder = tmp_path / 'a "new"\\ $(folder)'
+    make(kind, folder)
+    report = json.loads(xenveil("check", "--json", folder / f"{kind}.cfg").stdout)
+    assert report["ok"]
+    assert [name for name, layer in report["layers"].items() if layer["requested"]] == list(LAYERS)
+    assert {layer["result"] for layer in report["layers"].values()} == {"yes"}
+    assert keys(folder / f"{kind}.cfg")["kernel"] == str(folder / f"{kind}.vmlinuz")
+    assert some <= set(drivers(folder / f"{kind}.initrd"))
+    assert "ext4" not in drivers(folder / f"{kind}.initrd")
+    assert {(folder / f"{kind}.{part}").stat().st_mode & 0o777 for part in ("vmlinuz", "initrd")} == {0o600}
+
+
+def test_options_reach_the_config(tmp_path):
+    make("net", tmp_path, *"--name lan --pci 03:00.0 --without khide,fgkaslr,flare --driver tun --period 5".split())
+    config = keys(tmp_path / "lan.cfg")
+    assert [config[key] for key in ("name", "type", "pci", "kaslr", "khide")] == [
+        "lan",
+        "hvm",
+        ["03:00.0"],
+        "base",
+        "0",
+    ]
+    assert config["cmdline"].endswith("require=kaslr,diversity,lazarus,adelie adelie.period_ms=5 flare=off")
+    assert "tun" in drivers(tmp_path / "lan.initrd")
+
+
+def test_edited_config_survives_a_new_image(tmp_path):
+    make("net", tmp_path)
+    first = (tmp_path / "net.cfg").read_text()
+    assert "differs" not in make("net", tmp_path)
+    (tmp_path / "net.cfg").write_text(first + "vcpus = 2\n")
+    assert "net.cfg.new" in make("net", tmp_path, "--driver", "tun")
+    assert [(tmp_path / name).read_text() for name in ("net.cfg", "net.cfg.new")] == [first + "vcpus = 2\n", first]
+    assert "tun" in drivers(tmp_path / "net.initrd")
+
+
+def test_compressed_modules_give_the_same_image(tmp_path):
+    packers = {"xz": lzma.compress, "gz": gzip.compress, "zst": lambda data: tool("zstd", data=data)}
+    modules = shutil.copytree(MODULES, tmp_path / "modules")
+    index = (modules / "modules.dep").read_text()
+    for name, (suffix, pack) in zip(("bridge", "llc", "e1000"), packers.items(), strict=True):
+        (path,) = modules.rglob(f"{name}.ko")
+        path.with_suffix(f".ko.{suffix}").write_bytes(pack(path.read_bytes()))
+        path.unlink()
+        index = index.replace(f"/{name}.ko", f"/{name}.ko.{suffix}")
+    (modules / "modules.dep").write_text(index)
+    make("net", tmp_path / "plain")
+    make("net", tmp_path / "packed", "--modules", modules)
+    assert (tmp_path / "plain/net.initrd").read_bytes() == (tmp_path / "packed/net.initrd").read_bytes()
+
+
+DEBIAN = Kernel("debian-6.12").folder
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "complaint"),
+    [
+        (["--kernel", DEBIAN / "vmlinuz"], 1, "add --without fgkaslr,diversity,khide,lazarus,flare,adelie"),
+        (["--kernel", "/absent"], 1, "check the path"),
+        (["--modules", "/absent"], 1, "--modules"),
+        (["--modules", *DEBIAN.glob("lib/modules/*")], 1, "is not for Linux"),
+        (["--driver", "absent"], 1, "has no driver 'absent'"),
+        (["--vif", "a\nkhide = 0"], 1, "printable"),
+        (["--without", "adelie", "--period", "5"], 1, "no meaning"),
+        (["--name", "../up"], 2, "start with a letter"),
+        (["--period", "0"], 2, "milliseconds"),
+    ],
+)
+def test_refusal_leaves_nothing(tmp_path, options, status, complaint):
+    done = xenveil("driver-domain", "net", "-o", tmp_path / "a/b", *options)
+    assert (done.returncode, complaint in done.stderr, list(tmp_path.iterdir())) == (status, True, []), done.stderr
+
+
+def write_config(folder, name, backends):
+    specs = [f"mac=00:16:3e:00:00:01, backend={each}" for each in backends]
+    disks = ["backend=0,vdev=xvda,target=/a,backend=part of the path"]
+    text = f'name = "{name}"\nkernel = "/k"\nvif = {json.dumps(specs)}\ndisk = {json.dumps(disks)}\n'
+    (folder / f"{name}.cfg").write_text(text)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_backend_comes_before_its_clients(tmp_path, seed):
+    draw = random.Random(seed)
+    names = draw.sample("abcdefghij", 10)
+    needs = {name: draw.sample(names[:at], draw.randint(0, min(at, 3))) for at, name in enumerate(names)}
+    for name, backends in needs.items():
+        write_config(tmp_path, name, backends)
+    guests = sequence.Sequencer([tmp_path, tmp_path / "a.cfg"], 1)
+    order = guests.order()
+    assert (sorted(order), guests.failures) == (sorted(names), [])
+    assert all(order.index(backend) < order.index(name) for name in names for backend in needs[name])
+
+
+def test_cycle_and_unreadable_config_are_named(tmp_path):
+    write_config(tmp_path, "a", ["b"])
+    write_config(tmp_path, "b", ["a"])
+    (tmp_path / "c.cfg").write_bytes(b'name = "c"\r\n')
+    guests = sequence.Sequencer([tmp_path], 1)
+    assert ["CRLF" in failure for failure in guests.failures] == [True]
+    with pytest.raises(XenveilError, match="each other's backends"):
+        guests.order()
+
+
+def test_example_asks_for_every_layer():
+    example = TOP / "driver-domain/example/app.cfg"
+    report = json.loads(xenveil("check", "--json", "--kernel", BUILD / "guest/vmlinuz", example).stdout)
+    assert report["ok"]
+    assert {(layer["requested"], layer["result"]) for layer in report["layers"].values()} == {(True, "yes")}
