@@ -109,19 +109,20 @@ class Sequencer:
             raise
 
     def start(self) -> Iterator[str]:
-        order, created = self.order(), []
-        for name in order:
+        running = []
+        for name in self.order():
             try:
-                if domains.named(name):
+                if guest := domains.named(name):
                     yield f"{name} is running already."
-                    continue
-                self._start(name)
-                created.append(name)
-                yield f"Started {name}."
+                    yield from (f"  {each['name']}: {each['error']}" for each in devices.of(guest) if each["error"])
+                else:
+                    self._start(name)
+                    yield f"Started {name}."
+                running.append(name)
             except XenveilError as error:
                 self.failures.append(f"{name} did not start: {error}")
         # So that one without clients yet is not taken for good either.
-        for name in created:
+        for name in running:
             try:
                 if self._members[name].config.serves:
                     self._wait_for_backends(name)

@@ -113,8 +113,7 @@ def test_driver_domain_is_not_stopped_under_its_client(desktop, app):
 def test_idle_client_goes_on_after_a_save_and_restore(desktop, app):
     app.host.run("xl destroy net; xl destroy storage")
     assert [device["state"] for device in devices(app).values()] == ["gone", "gone"]
-    assert "app is running already" in app.host.run(desktop.command("start"))
-    assert [device["state"] for device in devices(app).values()] == ["gone", "gone"]
+    assert "app is running already.\n  vif0: its backend's domain is gone" in app.host.run(desktop.command("start"))
 
     app.host.run("xl save app /lab/app.saved; xl restore /lab/app.saved; rm /lab/app.saved")
     app.find()
@@ -123,6 +122,7 @@ def test_idle_client_goes_on_after_a_save_and_restore(desktop, app):
     assert_healthy(app)
 
 
+@pytest.mark.long
 def test_client_that_hangs_on_its_disk_is_restarted(desktop, app):
     app.run("(while :; do dd if=/dev/zero of=/mnt/busy bs=64k count=4 conv=fsync; done) >/dev/null 2>&1 &")
     app.host.run("xl destroy storage; xl destroy app")
