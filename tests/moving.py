@@ -30,11 +30,10 @@ mount /dev/nvme0n1 /mnt; touch /fused; /fuse-probe /fused
 
 # Each prints /data after it has been through the drivers.
 _STORE = "dd if=/data of={0} bs=256k conv=fsync 2>/dev/null; echo 3 >/proc/sys/vm/drop_caches; head -c $size {0}"
+_FETCH = "until {0} 1 -e sh -c 'cat >/run/got' 2>/dev/null; do usleep 100000; done; cat /run/got"
 TRANSFERS = {
-    "e1000 to e1000e": "nsenter -t $(cat /run/far) -n nc -l -p 1 -e cat /data & usleep 100000;"
-    " nc 192.0.2.2 1 -e sh -c 'cat >/run/got'; cat /run/got",
-    "e1000e to e1000": "nc -l -p 1 -e cat /data & usleep 100000;"
-    " nsenter -t $(cat /run/far) -n nc 192.0.2.1 1 -e sh -c 'cat >/run/got'; cat /run/got",
+    "e1000 to e1000e": "nsenter -t $(cat /run/far) -n nc -l -p 1 -e cat /data & " + _FETCH.format("nc 192.0.2.2"),
+    "e1000e to e1000": "nc -l -p 1 -e cat /data & " + _FETCH.format("nsenter -t $(cat /run/far) -n nc 192.0.2.1"),
     "ext4": _STORE.format("/mnt/file"),
     "usb-storage on xhci": _STORE.format("/dev/sda"),
     "fuse": _STORE.format("/fused"),
