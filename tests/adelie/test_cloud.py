@@ -7,9 +7,10 @@ import pytest
 
 from bench.subjects import cloud_kernel
 from moving import report
-from probing import assert_healthy
+from probing import assert_healthy, audit
 from relocatable import Relocatable
-from xenveil_lab import Kernel, PlainGuest, make_initrd
+from xenveil import LAYERS
+from xenveil_lab import Guest, Kernel, PlainGuest, make_initrd
 
 pytestmark = pytest.mark.long
 
@@ -40,4 +41,17 @@ def test_nearly_all_modules_move_and_the_others_load(tmp_path):
         modules = report(guest)["modules"]
         assert [modules[name.replace("-", "_")]["moving"] for name in sample] == [name not in fixed for name in sample]
         assert modules["twofish_x86_64"]["reason"] == fixed["twofish-x86_64"]
+        assert_healthy(guest)
+
+
+def test_it_boots_on_xen_with_every_layer_and_passes_the_audit(boot_host, tmp_path):
+    kernel = Kernel(cloud_kernel().name)
+    initrd = make_initrd(tmp_path / "initrd", kernel.drivers("xen-blkfront", "xen-netfront", "fuse"))
+    files = {"/lab/cloud": kernel.folder / "vmlinuz", "/lab/cloud.cpio": initrd}
+    required = f"xenveil.require={','.join(LAYERS)}"
+    with (
+        boot_host("intel", kernels=(), files=files) as host,
+        Guest(host, "cloud", "cloud", required, memory=384, kaslr="function", khide=1) as guest,
+    ):
+        assert [name for name, layer in audit(guest)["layers"].items() if layer["result"] != "pass"] == ["diversity"]
         assert_healthy(guest)

@@ -24,8 +24,9 @@ from xenveil_lab import Kernel, PlainGuest, make_initrd
 
 pytestmark = pytest.mark.long
 
-MOVES = 100_000
-# What the kernel's caches and the size of the pools make of it, in KiB. A page a move would be 400 MiB.
+# Of all modules together. QEMU translates their code again after each, which makes them slow under load.
+MOVES = 200_000
+# What the kernel's caches and the size of the pools make of it, in KiB. A page a move would be 800 MiB.
 SLACK = 1024
 
 
@@ -67,16 +68,16 @@ def test_soak(kernel, tmp_path):
 
         def load_until(goal):
             rounds = 0
-            while min(moves(guest).values()) < goal:
+            while sum(moves(guest).values()) < goal:
                 checksum = new_data(guest, 2048)
                 assert [transfer(guest, path) for path in TRANSFERS] == [checksum] * len(TRANSFERS)
                 rounds += 1
             return rounds
 
         guest.run("ping -q -i 0.01 -s 1400 192.0.2.2 >/dev/null 2>&1 &")
-        load_until(MOVES // 10)
+        load_until(MOVES // 4)
         before = usage(guest)
-        rounds = load_until(MOVES + MOVES // 10)
+        rounds = load_until(sum(moves(guest).values()) + MOVES)
         after = usage(guest)
 
         print(f"{rounds} rounds; KiB in use and in page tables: {before}, then {after}; {report(guest)}")
