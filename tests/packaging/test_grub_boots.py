@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: MIT
-"""A Debian dom0 with the packages boots through its own GRUB menu into our Xen, and then into the stock one."""
+"""A Debian dom0 with the packages boots through its own GRUB menu into our Xen, again, and then into the stock one."""
 
 import json
+import re
 import shutil
 import struct
 import subprocess
@@ -10,16 +11,17 @@ from pathlib import Path
 import pytest
 
 from debian_dom0 import INSTALL, UUID, Chroot
-from xenveil_lab import BUILD
+from xenveil_lab import BUILD, Kernel, make_initrd
 from xenveil_lab.common import tool
+from xenveil_lab.initrd import DISK_DRIVERS
 
 pytestmark = pytest.mark.long
 
 MIB = 1 << 20
-ROOT_SIZE = 3072 * MIB
+ROOT_SIZE = 4096 * MIB
 # The machine is the lab's amd host, and so are the ways around QEMU's faults.
 QEMU = (
-    "qemu-system-x86_64 -accel tcg,thread=single -cpu EPYC,-rdtscp,-monitor,-xsavec -m 2048 -display none "
+    "qemu-system-x86_64 -accel tcg,thread=single -cpu EPYC,-rdtscp,-monitor,-xsavec -m 2560 -display none "
     "-monitor none -nic none -no-reboot -drive file=disk.img,format=raw,cache=unsafe"
 )
 GRUB_SETTINGS = """
@@ -31,14 +33,31 @@ GRUB_CMDLINE_LINUX="console=hvc0 mitigations=off"
 FILES = {
     "etc/fstab": "/dev/sda1 / ext4 defaults 0 0\n",
     "etc/default/xen": 'XENCONSOLED_ARGS="--log=guest --log-dir=/var/log/xen/console"\n',
-    "etc/systemd/system/steps.service": "[Unit]\nAfter=xen.service\n[Service]\nExecStart=/root/dom0-steps\n"
-    "[Install]\nWantedBy=multi-user.target\n",
-    "root/plain.cfg": 'name = "plain"; type = "pvh"; memory = 256; kernel = "/vmlinuz"\n',
+    "etc/systemd/system/steps.service": "[Unit]\nAfter=xen.service xenveil-domains.service\n"
+    "[Service]\nExecStart=/root/dom0-steps\n[Install]\nWantedBy=multi-user.target\n",
+    # The machine has no network, and xen-tools gives a guest the host's source of security updates.
+    "etc/apt/sources.list": "",
+    "root/plain.cfg": 'name = "plain"; type = "pvh"; memory = 256; kernel = "/vmlinuz"; ramdisk = "/root/initrd"\n'
+    'cmdline = "console=hvc0 quiet"\n',
     "root/virt.xml": """<domain type='xen' xmlns:xen='http://libvirt.org/schemas/domain/xen/1.0'>
         <name>virt</name><memory unit='MiB'>256</memory>
-        <os><type>xenpvh</type><kernel>/root/vmlinuz</kernel></os>
+        <os><type>xenpvh</type><kernel>/root/vmlinuz</kernel><initrd>/root/initrd</initrd>
+        <cmdline>console=hvc0 quiet xenveil.require=kaslr,fgkaslr</cmdline></os>
         <xen:commandline><xen:arg value='xenveil.kaslr=function'/></xen:commandline></domain>""",
 }
+
+
+def pack_guest(folder, target):
+    """xen-tools gives up unless the guest has Debian's kernel, or can fetch it. The role replaces it in any case."""
+    folder.mkdir()
+    tool("tar", "--no-same-owner", "-C", folder, "-xf", BUILD / "lab/debian-root/root.tar")
+    (folder / "dev").mkdir(exist_ok=True)
+    shutil.copy(BUILD / "lab/debian-6.1/vmlinuz", folder / "boot/vmlinuz-6.1")
+    (folder / "boot/initrd.img-6.1").touch()
+    with (folder / "var/lib/dpkg/status").open("a") as status:
+        status.write("Package: linux-image-amd64\nStatus: install ok installed\nArchitecture: amd64\nVersion: 6.1\n\n")
+    tool("tar", "--owner=0", "--group=0", "-C", folder, "-cf", target, ".")
+    shutil.rmtree(folder)
 
 
 def prepare(dom0):
@@ -46,19 +65,17 @@ def prepare(dom0):
         (dom0.root / name).write_text(text)
     for path in Path(__file__).with_name("dom0-steps"), BUILD / "guest/vmlinuz":
         shutil.copy(path, dom0.root / "root")
-    (dom0.root / "guest").mkdir()
-    tool("tar", "--no-same-owner", "-C", dom0.root / "guest", "-xf", BUILD / "lab/debian-root/root.tar")
-    dom0.run(
-        f"{INSTALL}; mkdir -p /guest/dev /var/log/xen/console; systemctl enable steps; systemctl mask getty.target"
-    )
-    # xen-create-image gives every Debian 12 guest pygrub.
-    dom0.make_guest("pygrub=1")
+    pack_guest(dom0.root / "guest", dom0.root / "root/guest.tar")
+    dom0.run(f"{INSTALL}; mkdir -p /var/log/xen/console /var/lib/xenveil")
+    dom0.run("systemctl enable steps; systemctl mask getty.target")
+    make_initrd(dom0.root / "root/initrd")
+    make_initrd(dom0.root / "var/lib/xenveil/app.initrd", Kernel().drivers("xen-netfront", *DISK_DRIVERS))
     # libvirt's QEMU driver stops the daemon unless its user exists.
     dom0.run("echo libvirt-qemu:x:900:900::/:/bin/false >>/etc/passwd; echo libvirt-qemu:x:900: >>/etc/group")
     # Its Xen driver stops it unless some CPU model fits, and QEMU's has no VME.
     dom0.run("sed -i /vme/d /usr/share/libvirt/cpu_map/x86_486.xml")
     dom0.run(
-        "sed -i '/^vif/d' /etc/xen/work.cfg; rm -r /guest; mv /usr/sbin/grub-probe.real /usr/sbin/grub-probe\n"
+        "mv /usr/sbin/grub-probe.real /usr/sbin/grub-probe\n"
         "cp -r /usr/lib/grub/i386-pc /boot/grub/\n"
         "grub-mkimage -O i386-pc -o /boot/grub/core.img -p '(hd0,msdos1)/boot/grub' biosdisk part_msdos ext2"
     )
@@ -82,8 +99,8 @@ def step(debs, tmp_path_factory):
     dom0 = Chroot(tmp_path_factory.mktemp("dom0"), debs, GRUB_SETTINGS)
     prepare(dom0)
     write_disk(dom0.root, folder / "disk.img")
-    for boot in "first", "second":
-        subprocess.run([*QEMU.split(), "-serial", f"file:{boot}.log"], cwd=folder, check=True, timeout=1800)
+    for boot in "first", "second", "third":
+        subprocess.run([*QEMU.split(), "-serial", f"file:{boot}.log"], cwd=folder, check=True, timeout=3600)
 
     def result(name, status=0):
         output = tool("debugfs", "-R", f"cat /results/{name}", f"disk.img?offset={MIB}", cwd=folder)
@@ -103,8 +120,21 @@ def test_default_entry_is_our_xen_with_debians_kernel(step):
 
 
 def test_guest_from_xen_tools_boots_and_passes_the_audit(step):
+    step("create")
     step("work")
     assert "lazarus" in step("audit")
+
+
+def test_guests_and_their_driver_domains_come_back_after_a_reboot(step):
+    assert "Started app." in step("driver-domains")
+    domains = {domain["name"]: domain for domain in json.loads(step("back"))["domains"]}
+    assert domains.keys() == {"app", "net", "storage", "work"}
+    for domain in domains.values():
+        assert [name for name, layer in domain["layers"].items() if not layer["active"]] == ["khide"]
+        assert {device["state"] for device in domain["devices"]} <= {"connected"}
+    assert [device["backend"]["name"] for device in domains["app"]["devices"]] == ["net", "storage"]
+    stopped = re.findall(r"^Stopped (\w+)\.$", step("stopped"), re.M)
+    assert (set(stopped[:2]), set(stopped[2:])) == ({"app", "work"}, {"net", "storage"})
 
 
 def test_unmodified_libvirt_starts_a_protected_guest(step):
@@ -113,11 +143,12 @@ def test_unmodified_libvirt_starts_a_protected_guest(step):
     assert "libvirtd holds an earlier libxl" in step("stale")
 
 
-def test_stock_entry_runs_plain_guests_and_refuses_protected_ones(step):
+def test_stock_entry_runs_plain_guests_and_no_protected_one(step):
     assert "xenveil" not in step("stock")
+    assert "the running Xen is not xenveil's" in step("refused", 6)
     step("plain")
-    for layer in "kaslr", "khide":
-        assert "the running Xen is not xenveil's" in step(layer, 6)
+    assert re.findall(r"^(\S+) +\d+ +\d+ +\d+ ", step("none"), re.M) == ["Domain-0"]
+    assert "the running Xen is not xenveil's" in step("none")
 
 
 def test_purge_leaves_stock_xen_on_which_a_protected_guest_stops(step):
