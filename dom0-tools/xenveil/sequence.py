@@ -15,6 +15,7 @@ from .guest_config import ConfigError, Findings, GuestConfig
 MAX_GUESTS = 1000
 POLL_SECONDS = 0.25
 DOM0 = ("0", "Domain-0")
+GIVEN_UP = "its backend has given it up; see /var/log/xen/xldevd.log in that domain"
 
 
 class Member(NamedTuple):
@@ -35,6 +36,8 @@ def _member(path: Path) -> Member:
         raise XenveilError(f"{path}:{error.line or 1}: {error}") from None
     if config.format != "xl":
         raise XenveilError(f"{path} is libvirt's; start it with virsh")
+    if config.name.isdecimal():
+        raise XenveilError(f"{path} has a number for a name, which xl takes for an id; change it")
     mistakes = (f"{path}:{each.line or 1}: {each.message}" for each in findings if each.kind == "error")
     return Member(path, config, next(mistakes, None))
 
@@ -82,14 +85,12 @@ class Sequencer:
 
         self._wait(is_ready, f"{name} has not written \"ready\" to data/xenveil/backends; see 'xl console'")
 
-    def _wait_for_devices(self, name: str) -> None:
+    def _wait_for_devices(self, guest: domains.Domain) -> None:
         def are_set_up() -> bool:
-            if not (guest := domains.named(name)):
-                raise XenveilError("it has stopped again; see its console")
             served = [device for device in devices.of(guest) if device["backend"]["id"]]
             for device in served:
-                if device["error"]:
-                    raise XenveilError(f"{device['name']}: {device['error']}")
+                if device["error"] or device["state"] == "closed":
+                    raise XenveilError(f"{device['name']}: {device['error'] or GIVEN_UP}")
             return all(device["set_up"] for device in served)
 
         self._wait(are_set_up, "its devices are not set up; check that 'xl devd' runs in their driver domains")
@@ -100,12 +101,15 @@ class Sequencer:
             raise XenveilError(member.mistake)
         for backend in member.backends:
             self._wait_for_backends(backend)
-        _xl("create", "-q", "-f", member.path)
+        # Paused, as xl does for dom0's devices: its boot would take the CPU from scripts that have only 40 s.
+        _xl("create", "-q", "-p", "-f", member.path)
+        if not (guest := domains.named(name)):
+            raise XenveilError("it has gone again; see 'xl dmesg'")
         try:
-            self._wait_for_devices(name)
-        except XenveilError:
-            if guest := domains.named(name):
-                _xl("destroy", guest.id)
+            self._wait_for_devices(guest)
+            _xl("unpause", guest.id)
+        except BaseException:
+            _xl("destroy", guest.id)
             raise
 
     def start(self) -> Iterator[str]:
