@@ -98,7 +98,9 @@ def run_workload(guest, rounds=10):
 
 def assert_healthy(guest):
     # Bochs's CPUID contradicts itself on the number of cores, which Linux warns of on stock Xen too.
-    complaints = guest.attempt("dmesg | grep -E 'WARNING: CPU|BUG:|Oops|rcu: INFO' | grep -v topology_common.c").output
+    # Under Xen, QEMU's now and then gives a wrong size for XSAVE early in the boot, and Linux does without that.
+    emulators = "topology_common.c| fpu__init_system_xstate"
+    complaints = guest.attempt(f"dmesg | grep -E 'WARNING: CPU|BUG:|Oops|rcu: INFO' | grep -vE '{emulators}'").output
     assert not complaints, complaints
 
 
