@@ -49,6 +49,7 @@ test-long: test-inputs
 	$(PYTEST) --long $(TESTS)
 
 bench: test-inputs
+	@scripts/install-packages bench
 	@PYTHONPATH=tests:tests/lab:build/bin/xenveil $(PYTHON) -m bench $(BENCH)
 
 FUZZ_SECONDS := 1800

@@ -6,8 +6,9 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import rings
 from moving import DEVICE_DRIVERS, PROBES, SET_UP_DEVICES, moves, set_period, with_devices
@@ -116,7 +117,14 @@ def _measure_rings(host: Host, moving: bool, table: Table) -> None:
                 table.setdefault(name, {})[setting] = _least(partial(_xen_count, front, back), work) / (RING_MIB << 20)
 
 
-def _measure_calls_and_moves(scratch: Path) -> None:
+class CallsAndMoves(NamedTuple):
+    modules: int
+    move: float
+    ordinary_ioctl: float
+    moving_ioctl: float
+
+
+def _measure_calls_and_moves(scratch: Path) -> CallsAndMoves:
     """The others that those five depend on move too."""
     files = [PROBES / name for name in ("guest-probe", "mover.ko", "unmoved.ko")]
     initrd = make_initrd(scratch / "initrd", Kernel().drivers(*FIVE_MODULES), files)
@@ -127,22 +135,29 @@ def _measure_calls_and_moves(scratch: Path) -> None:
             before = moves(guest)
             idle[period] = _least(partial(_qemu_count, scratch), partial(guest.run, "sleep 2"))
         rounds = (moves(guest)["ext4"] - before["ext4"]) / ROUNDS
-        print(f"A move of {len(before)} modules: {(idle[10] - idle[0]) / rounds:,.0f} instructions.")
 
         set_period(guest, PERIODS["20 ms"])
         ordinary, moving = (
             int(guest.run(f"insmod /{name}.ko; /guest-probe loop ioctl 2000; rmmod mover")) / 2000
             for name in ("unmoved", "mover")
         )
-        print(f"A null ioctl: {moving:.0f} instructions against {ordinary:.0f}, {moving / ordinary - 1:+.1%}.")
+    return CallsAndMoves(len(before), (idle[10] - idle[0]) / rounds, ordinary, moving)
+
+
+@cache
+def calls_and_moves() -> CallsAndMoves:
+    with tempfile.TemporaryDirectory() as scratch:
+        return _measure_calls_and_moves(Path(scratch))
 
 
 def main() -> None:
     subprocess.run([TOP / "scripts/build-ordinary-drivers"], check=True)
+    modules, move, ordinary, moved = calls_and_moves()
+    print(f"A move of {modules} modules: {move:,.0f} instructions.")
+    print(f"A null ioctl: {moved:.0f} instructions against {ordinary:.0f}, {moved / ordinary - 1:+.1%}.")
     table: Table = {}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        _measure_calls_and_moves(scratch)
         progress("moving data on QEMU (about 3 min)")
         for moving in False, True:
             _measure_devices(scratch, moving, table)

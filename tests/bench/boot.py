@@ -2,6 +2,7 @@
 """Instructions from xl create to init."""
 
 import contextlib
+import functools
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from xenveil_lab.common import built, progress, tool
 
 BOOTS = 3
 MEMORY_MB = 256
+PEER = "PVH GRUB, the kernel randomizes itself"
 GRUB = BUILD / "lab/grub/usr/lib/grub-xen/grub-i386-xen_pvh.bin"
 
 
@@ -56,7 +58,8 @@ def _fewest(guest: Guest, disk: str = "") -> tuple[int, int]:
     return min(count[0] for count in counts), min(count[1] for count in counts)
 
 
-def main() -> None:
+@functools.cache
+def measure() -> dict[str, tuple[int, int]]:
     with bench_host() as host:
         counts = {}
         for mode in "off", "base", "function":
@@ -65,8 +68,12 @@ def main() -> None:
         progress(f"booting through GRUB, {BOOTS} times (about 2 min)")
         peer = Guest(host, "bench", memory=MEMORY_MB, kernel="/lab/grub")
         del peer.settings["ramdisk"], peer.settings["cmdline"]
-        counts["PVH GRUB, the kernel randomizes itself"] = _fewest(peer, "/lab/grub.img,raw,xvda,ro")
+        counts[PEER] = _fewest(peer, "/lab/grub.img,raw,xvda,ro")
+    return counts
 
+
+def main() -> None:
+    counts = measure()
     print("\nMillions of instructions from xl create to init, on Bochs, an emulator.\n")
     print("| | xl create | Guest | Total | Change |\n|---|--:|--:|--:|--:|")
     control = sum(counts['kaslr = "off"'])

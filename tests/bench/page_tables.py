@@ -1,12 +1,13 @@
 # SPDX-License-Identifier: MIT
 """What LAZARUS and FLARE cost, each beside the kernel that it replaces, and what they leave to a prober."""
 
+import functools
 import tempfile
 from pathlib import Path
 from statistics import mean
 
 from surveying import FLARE_ALONE, LAZARUS_ALONE, STOCK_PTI, UNPROTECTED, Surveyed
-from xenveil_lab import BUILD, Guest, Host, make_initrd
+from xenveil_lab import BUILD, Guest, make_initrd
 from xenveil_lab.common import progress
 
 from .boot import MEMORY_MB, bench_host, count_boot
@@ -31,15 +32,15 @@ def _module_load(guest: Guest) -> float:
     return (min(spent(MODULE_ROUNDS) for _ in range(3)) - min(spent(0) for _ in range(3))) / MODULE_ROUNDS / TRIES
 
 
-def _instructions(host: Host, name: str) -> dict[str, float]:
+@functools.cache
+def instructions(name: str) -> dict[str, float]:
     progress(f"counting instructions: {name} (about 1 min)")
-    guest = Guest(host, "bench", args=KERNELS[name], memory=MEMORY_MB, kaslr="base")
-    counts: dict[str, float] = {"boot": count_boot(guest)[1]}
-    for loop, rounds in LOOPS.items():
-        counts[loop] = int(guest.run(f"/guest-probe loop {loop} {rounds}")) / rounds
-    counts["module"] = _module_load(guest)
-    guest.destroy()
-    return counts
+    with bench_host() as host:
+        guest = Guest(host, "bench", args=KERNELS[name], memory=MEMORY_MB, kaslr="base")
+        counts: dict[str, float] = {"boot": count_boot(guest)[1]}
+        for loop, rounds in LOOPS.items():
+            counts[loop] = int(guest.run(f"/guest-probe loop {loop} {rounds}")) / rounds
+        return counts | {"module": _module_load(guest)}
 
 
 def _survey(initrd: Path, name: str) -> tuple[float, dict[str, float]]:
@@ -59,8 +60,7 @@ def _print_header(first: str) -> None:
 
 
 def main() -> None:
-    with bench_host() as host:
-        counts = {name: _instructions(host, name) for name in KERNELS}
+    counts = {name: instructions(name) for name in KERNELS}
     progress(f"surveying {BOOTS} boots of each (about 2 min)")
     with tempfile.TemporaryDirectory() as scratch:
         initrd = make_initrd(Path(scratch, "initrd"), files=[BUILD / "probes/probe.ko"])
