@@ -101,11 +101,12 @@ def _unpack_zstd(data: bytes, out: bytearray) -> int:
 
 
 def unpack_zstd_file(data: bytes, limit: int) -> bytes:
-    out = bytearray(min(limit, 4 * MAX_RATIO * len(data)))
-    size = _unpack_zstd(data, out)
-    if size < 0:
-        raise EOFError
-    return bytes(out[:size])
+    """A frame need not say how large it is. The first try is enough for nearly all."""
+    for room in min(limit, 8 * len(data)), limit:
+        out = bytearray(room)
+        if (size := _unpack_zstd(data, out)) >= 0:
+            return bytes(out[:size])
+    raise EOFError
 
 
 def _pack_zstd(data: bytes, hard: bool) -> bytes:

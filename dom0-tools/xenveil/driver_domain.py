@@ -120,7 +120,7 @@ def write(options: Options, output: Path) -> str:
     kernel = options.kernel or installation.newest_kernel()
     release = _release(kernel, options.layers)
     modules = ModuleFiles(options.modules or installation.modules_of(kernel, release))
-    image = driver_image.build(options.kind, modules, release, options.drivers, "adelie" in options.layers)
+    image = driver_image.build(options.kind, modules, release, options.drivers, options.layers)
 
     target = Path(f"{stem}.cfg")
     differs = target.is_file() and target.read_bytes() != config

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""What is in a driver domain: busybox, Xen's device daemon with its hotplug scripts, and the drivers."""
+"""What is in a driver domain: busybox, Xen's device daemon, two hotplug scripts, and the drivers."""
 
 import pkgutil
 from collections.abc import Iterable, Sequence
@@ -24,9 +24,8 @@ KINDS = {
 }
 # What libxl opens.
 XEN_DEVICES = ("xen-evtchn", "xen-privcmd")
-# The hotplug scripts need more of the other four than busybox has.
-PROGRAMS = {"xl": "xen-utils-4.17", "bash": "bash", "flock": "util-linux", "losetup": "mount", "stat": "coreutils"}
-XENSTORE_VERBS = ("exists", "list", "ls", "rm", "write")
+XENSTORE_VERBS = ("ls", "rm", "write")
+SCRIPTS = {"/etc": ("inittab", "start"), "/etc/xen/scripts": ("hotplug.sh", "block", "vif-bridge")}
 FIRMWARE = Path("/lib/firmware")
 
 
@@ -42,39 +41,37 @@ def _add_system(image: Initramfs, kind: str) -> None:
         image.link(f"/usr/bin/{applet}", "busybox")
     image.program("/usr/bin/busybox", busybox)
     image.link("/init", "usr/bin/busybox")
-    for name in "inittab", "start":
-        image.file(f"/etc/{name}", pkgutil.get_data(__package__, f"image/{name}") or b"", 0o755)
+    for folder, names in SCRIPTS.items():
+        for name in names:
+            image.file(f"{folder}/{name}", pkgutil.get_data(__package__, f"image/{name}") or b"", 0o755)
     image.file("/etc/kind", kind.encode())
 
 
 def _add_xen_tools(image: Initramfs) -> None:
-    for name, package in PROGRAMS.items():
+    for name, package in ("xl", "xen-utils-4.17"), ("xenstore-read", "xenstore-utils"):
         image.program(f"/usr/bin/{name}", installation.find(name, package))
-    image.program("/usr/bin/xenstore-read", installation.find("xenstore-read", "xenstore-utils"))
     for verb in XENSTORE_VERBS:
         image.link(f"/usr/bin/xenstore-{verb}", "xenstore-read")
     # pthread_cancel() opens it by itself.
     image.file(f"{LIBRARIES}/libgcc_s.so.1", Path("/lib/x86_64-linux-gnu/libgcc_s.so.1").read_bytes())
     image.file("/etc/xen/xl.conf", b'autoballoon = "off"\n')
-    for script in sorted(installation.find("etc/xen/scripts", "xen-utils-common").iterdir()):
-        if script.is_file():
-            image.file(f"/etc/xen/scripts/{script.name}", script.read_bytes(), 0o755)
 
 
-def _add_modules(image: Initramfs, folder: str, paths: Iterable[Path], release: str, moving: bool) -> None:
+def _add_modules(image: Initramfs, folder: str, paths: Iterable[Path], release: str, layers: Sequence[str]) -> None:
     for number, path in enumerate(paths):
         module, name = module_files.read(path), path.name.partition(".")[0]
         if [magic.partition(" ")[0] for magic in module_files.facts(module, "vermagic")] != [release]:
             raise XenveilError(f"{str(path)!r} is not for Linux {release}; name that kernel's own with --modules")
-        if moving and (reasons := module_files.facts(module, "adelie_fixed")):
-            raise XenveilError(f"{name} cannot move: {reasons[0]}; leave that driver out, or add --without adelie")
+        for layer, reason in module_files.lacks(module):
+            if layer in layers:
+                raise XenveilError(f"{name} {reason}; leave that driver out, or add --without {layer}")
         image.file(f"/modules/{folder}/{number:03}-{name}.ko", module, 0o600)
         for firmware in module_files.facts(module, "firmware"):
             if ".." not in firmware and (source := FIRMWARE / firmware.lstrip("/")).is_file():
                 image.file(f"/usr{source}", source.read_bytes())
 
 
-def build(kind: str, modules: ModuleFiles, release: str, drivers: Sequence[str], moving: bool) -> Initramfs:
+def build(kind: str, modules: ModuleFiles, release: str, drivers: Sequence[str], layers: Sequence[str]) -> Initramfs:
     for name in *KINDS[kind].needed, *drivers:
         if not modules.has(name):
             raise XenveilError(f"Linux {release} has no driver {name!r}; check the name, or build the kernel with it")
@@ -83,7 +80,7 @@ def build(kind: str, modules: ModuleFiles, release: str, drivers: Sequence[str],
     _add_system(image, kind)
     _add_xen_tools(image)
     always = modules.in_order([*XEN_DEVICES, *KINDS[kind].needed, *drivers])
-    _add_modules(image, "always", always, release, moving)
+    _add_modules(image, "always", always, release, layers)
     hardware = [path for path in modules.in_order(KINDS[kind].hardware) if path not in always]
-    _add_modules(image, "hardware", hardware, release, moving)
+    _add_modules(image, "hardware", hardware, release, layers)
     return image

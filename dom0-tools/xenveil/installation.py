@@ -25,11 +25,7 @@ def roots() -> list[Path]:
 
 
 def find(name: str, package: str) -> Path:
-    """A program, or a folder if the name has a slash."""
-    if "/" in name:
-        found = next((str(root / name) for root in roots() if (root / name).is_dir()), None)
-    else:
-        found = next(filter(None, (shutil.which(name, path=root / each) for root in roots() for each in FOLDERS)), None)
+    found = next(filter(None, (shutil.which(name, path=root / each) for root in roots() for each in FOLDERS)), None)
     if not found:
         raise XenveilError(f"this machine has no {name}; install {package}")
     return Path(found)

@@ -5,13 +5,14 @@ import gzip
 import lzma
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from . import XenveilError, compression, files
 from .elf import Elf
 
 MAX_SIZE = 256 << 20
+ADELIE_KEYS_SECTION = ".rodata..adelie"
 
 
 def _name(path: str) -> str:
@@ -38,9 +39,19 @@ def facts(module: bytes, key: str) -> list[str]:
     return re.findall(f"(?:^|\0){key}=([^\0]*)", text)
 
 
+def lacks(module: bytes) -> Iterator[tuple[str, str]]:
+    """The layers for which a kernel that requires them refuses it, and why."""
+    if facts(module, "diversified") != ["Y"]:
+        yield "diversity", "was built without the compiler plugin"
+    elf = Elf(module)
+    has_code = any(each.size and each.name.startswith(".text") for each in elf.sections)
+    if has_code and not elf.section(ADELIE_KEYS_SECTION):
+        yield "adelie", f"cannot move: {next(iter(facts(module, 'adelie_fixed')), 'it was not built to')}"
+
+
 class ModuleFiles:
     def __init__(self, folder: Path):
-        self.folder = folder
+        self._folder = folder
         try:
             index, built_in = ((folder / name).read_text("latin-1") for name in ("modules.dep", "modules.builtin"))
         except OSError as error:
@@ -58,4 +69,4 @@ class ModuleFiles:
     def in_order(self, names: Iterable[str]) -> list[Path]:
         """Those that are modules, each after what it depends on."""
         paths = (path for name in names for path in self._needs.get(_name(name), ()))
-        return [self.folder / path for path in dict.fromkeys(paths)]
+        return [self._folder / path for path in dict.fromkeys(paths)]

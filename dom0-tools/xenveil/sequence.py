@@ -93,7 +93,7 @@ class Sequencer:
                     raise XenveilError(f"{device['name']}: {device['error'] or GIVEN_UP}")
             return all(device["set_up"] for device in served)
 
-        self._wait(are_set_up, "its devices are not set up; check that 'xl devd' runs in their driver domains")
+        self._wait(are_set_up, "its devices are not set up; see /var/log/xen/xldevd.log in their driver domains")
 
     def _start(self, name: str) -> None:
         member = self._members[name]
@@ -101,7 +101,7 @@ class Sequencer:
             raise XenveilError(member.mistake)
         for backend in member.backends:
             self._wait_for_backends(backend)
-        # Paused, as xl does for dom0's devices: its boot would take the CPU from scripts that have only 40 s.
+        # Paused, as xl does for dom0's devices, so that it never runs without one.
         _xl("create", "-q", "-p", "-f", member.path)
         if not (guest := domains.named(name)):
             raise XenveilError("it has gone again; see 'xl dmesg'")

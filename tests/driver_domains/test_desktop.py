@@ -84,8 +84,10 @@ def running(host):
 @pytest.mark.parametrize(
     ("settings", "complaint"),
     [
-        ({"vif": ["backend=net,bridge=absent"], "disk": []}, "Could not find bridge device absent"),
-        ({"vif": [], "disk": ["backend=storage,vdev=xvda,target=/dev/absent"]}, "the backend has no /dev/absent"),
+        ({"vif": ["backend=net,bridge=absent"], "disk": []}, "there is no bridge 'absent'"),
+        ({"vif": [], "disk": ["backend=storage,vdev=xvda,target=/dev/absent"]}, "there is no /dev/absent"),
+        ({"vif": [], "disk": ["backend=storage,vdev=xvda,access=ro,target=xvda"]}, "only readers may share it"),
+        ({"vif": ["backend=net,vifname=eth0"], "disk": []}, "check its vifname"),
         ({"vif": ["backend=absent"]}, "the driver domain absent is not running"),
         ({"khdie": 1}, 'did you mean "khide"'),
     ],
@@ -102,6 +104,12 @@ def test_backends_words_stay_text(app):
     app.host.run(f"xenstore-write {backend}/hotplug-error \"$(printf 'a\\033[2J\\nkhide on')\"")
     assert "ERROR: the backend's script failed: a\\x1b[2J khide on\n" in app.host.run("xenveil status app")
     app.host.run(f"xenstore-rm {backend}/hotplug-error")
+
+
+def test_success_of_xens_own_script_without_a_device_is_an_error(app):
+    key = app.host.run(f"xenstore-read /libxl/{app.domid}/device/vbd/51712/backend").strip() + "/physical-device"
+    hidden = f"was=$(xenstore-read {key}); xenstore-rm {key}; xenveil status app; xenstore-write {key} $was"
+    assert "ERROR: the backend has no /dev/xvda" in app.host.run(hidden)
 
 
 def test_driver_domain_is_not_stopped_under_its_client(desktop, app):

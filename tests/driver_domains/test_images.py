@@ -5,12 +5,13 @@ import gzip
 import json
 import lzma
 import random
+import re
 import shutil
 import subprocess
 
 import pytest
 
-from xenveil import LAYERS, XenveilError, sequence, xl_syntax
+from xenveil import LAYERS, XenveilError, module_files, sequence, xl_syntax
 from xenveil_lab import BUILD, Kernel
 from xenveil_lab.common import BUSYBOX, TOP, tool
 
@@ -94,6 +95,22 @@ def test_compressed_modules_give_the_same_image(tmp_path):
     make("net", tmp_path / "plain")
     make("net", tmp_path / "packed", "--modules", modules)
     assert (tmp_path / "plain/net.initrd").read_bytes() == (tmp_path / "packed/net.initrd").read_bytes()
+
+
+def test_module_that_packs_very_well_is_read(tmp_path):
+    (tmp_path / "table.ko.zst").write_bytes(tool("zstd", data=bytes(1 << 20)))
+    assert module_files.read(tmp_path / "table.ko.zst") == bytes(1 << 20)
+
+
+@pytest.mark.parametrize(("layer", "mark"), [("adelie", b".rodata..adelie"), ("diversity", b"diversified=Y")])
+def test_driver_that_the_domain_would_refuse_is_named(tmp_path, layer, mark):
+    modules = shutil.copytree(MODULES, tmp_path / "modules")
+    (path,) = modules.rglob("e1000.ko")
+    path.write_bytes(path.read_bytes().replace(mark, mark[:-1] + b"N"))
+    done = xenveil("driver-domain", "net", "-o", tmp_path / "out", "--modules", modules)
+    assert done.returncode == 1
+    assert re.search(f"e1000 .*--without {layer}$", done.stderr)
+    make("net", tmp_path / "out", "--modules", modules, "--without", layer)
 
 
 DEBIAN = Kernel("debian-6.12").folder

@@ -1,0 +1,57 @@
+# SPDX-License-Identifier: MIT
+"""HVM driver domains, made in dom0, whose own drivers serve a client. QEMU's devices stand where passed ones would."""
+
+import hashlib
+import json
+import os
+
+import pytest
+
+from xenveil_lab import Guest
+
+pytestmark = pytest.mark.long
+
+DATA = os.urandom(1 << 20)
+DRIVE = "-drive if=none,id=disk,format=raw,file=/lab/disk"
+KINDS = {
+    "storage": ("nvme", "/dev/nvme0n1", f"{DRIVE} -device nvme,drive=disk,serial=1"),
+    "usb": ("usb_storage", "/dev/sda", f"{DRIVE} -device qemu-xhci -device usb-storage,drive=disk"),
+}
+# QEMU translates the code again after every move.
+PERIOD_MS = 1000
+
+
+@pytest.fixture(scope="module")
+def host(boot_host):
+    with boot_host("amd", hvm=True) as running:
+        yield running
+
+
+def reader(host, name, kind):
+    guest = Guest(
+        host, name, args="adelie.period_ms=0", disk=[f"backend={kind},vdev=xvda,access=ro,target={KINDS[kind][1]}"]
+    )
+    host.put(f"/lab/{kind}/{name}.cfg", guest.config().encode())
+    return guest
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_clients_read_one_disk_through_a_moving_driver(host, kind):
+    driver, _, arguments = KINDS[kind]
+    host.put("/lab/disk", DATA)
+    host.run(f"""
+        xenveil driver-domain {kind} -o {kind} --without khide --period {PERIOD_MS}
+        cat >>{kind}/{kind}.cfg <<END
+        type = "hvm"; vga = "none"; vnc = 0; device_model_args = {json.dumps(arguments.split())}
+        cmdline += " swiotlb=4096,force"\nEND
+    """)
+    clients = [reader(host, name, kind) for name in ("one", "two")]
+    host.run(f"xenveil start {kind}")
+    for client in clients:
+        client.find()
+        client.wait_until_ready()
+        assert client.run("md5sum </dev/xvda") == f"{hashlib.md5(DATA).hexdigest()}  -"
+    server = Guest(host, kind)
+    assert server.layers()["adelie"]["modules"][driver]["moves"]
+    assert "Call Trace" not in server.console()
+    host.run(f"xenveil stop {kind}")
