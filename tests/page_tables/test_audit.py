@@ -2,14 +2,20 @@
 """xenveil audit and status, on Xen, of kernels that leak and of kernels that do not."""
 
 import json
+import re
 
 import pytest
 
 from probing import audit, layout_of
 from surveying import STOCK_PTI, UNPROTECTED
+from xenveil import LAYERS
 from xenveil_lab import Guest
 
 GUEST_LAYERS = ("diversity", "lazarus", "flare")
+MOVING = (
+    "* period_ms=20 places=6442450944 stacks=8 stack_misses=0\n"
+    "dummy moves=12 period_us=20010 generations=1 oldest_us=3500"
+)
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +92,21 @@ def test_layer_that_is_off_fails_whatever_the_guest_says(host, args, failed, wor
         report = audit(guest)
         assert (report["failed"], results(report)["kaslr"]) == (failed, "fail")
         assert words in report["layers"]["flare"]["detail"]
+
+
+def test_every_layer_that_is_off_is_named_though_the_guest_reports_it_on(host):
+    with Guest(host, "liar", args=f"{UNPROTECTED} adelie.period_ms=0") as guest:
+        guest.run("insmod /dummy.ko; sleep 2")
+        claims = dict.fromkeys(LAYERS, "on") | {"adelie-parts": "1", "adelie-0": MOVING}
+        folder = f"/local/domain/{guest.domid}/data/xenveil"
+        host.run("xenstore-write " + " ".join(f"{folder}/{key} '{value}'" for key, value in claims.items()))
+        for name, layer in guest.layers().items():
+            assert layer["active"] == (name in (*GUEST_LAYERS, "adelie"))
+        testable = [name for name in LAYERS if name != "diversity"]
+        result = host.attempt(f"xenveil audit liar --expect {','.join(testable)}")
+        assert result.status == 1
+        assert re.findall(r"^  (\w+) +FAIL ", result.output, re.M) == testable
+        assert result.output.endswith(f"in force: {', '.join(testable)}\n")
 
 
 def test_pv_guest_says_that_it_has_neither(host):
