@@ -17,14 +17,17 @@ DEVICE_DRIVERS = ("e1000", "e1000e", "nvme", "xhci-pci", "usb-storage", "fuse", 
 TWO_CPUS = ("-smp", "2", "-accel", "tcg,thread=single")
 
 # The second NIC goes into a namespace of its own, so that packets to it cross the wire.
-SET_UP_DEVICES = """
-until [ -e /dev/nvme0n1 ] && [ -e /dev/sda ]; do usleep 100000; done
+CONNECT_CARDS = """
 unshare -n sleep 1000000 >/dev/null 2>&1 &
 echo $! >/run/far; usleep 200000
 ip link set eth1 netns $(cat /run/far)
 ip address add 192.0.2.1/24 dev eth0; ip link set eth0 up
 nsenter -t $(cat /run/far) -n sh -c 'ip address add 192.0.2.2/24 dev eth1; ip link set eth1 up'
 until ping -c 1 -W 1 192.0.2.2 >/dev/null; do :; done
+"""
+SET_UP_DEVICES = f"""
+until [ -e /dev/nvme0n1 ] && [ -e /dev/sda ]; do usleep 100000; done
+{CONNECT_CARDS}
 mount /dev/nvme0n1 /mnt; touch /fused; /fuse-probe /fused
 """
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from moving import moves, new_data, transfer
+from moving import CONNECT_CARDS, moves, new_data, transfer
 from probing import NOP, PROBES, assert_healthy, assert_refused, audit, linked_bytes, read_function
 from probing import PLAIN_FUNCTION as CORE_FUNCTION
 from xenveil import LAYERS
@@ -19,15 +19,6 @@ CARDS = [
     *"-netdev hubport,id=left,hubid=0 -device e1000,netdev=left,romfile=".split(),
     *"-netdev hubport,id=right,hubid=0 -device e1000,netdev=right,romfile=".split(),
 ]
-CONNECT = """
-insmod /e1000.ko
-unshare -n sleep 1000000 >/dev/null 2>&1 &
-echo $! >/run/far; usleep 200000
-ip link set eth1 netns $(cat /run/far)
-ip address add 192.0.2.1/24 dev eth0; ip link set eth0 up
-nsenter -t $(cat /run/far) -n sh -c 'ip address add 192.0.2.2/24 dev eth1; ip link set eth1 up'
-until ping -c 1 -W 1 192.0.2.2 >/dev/null; do :; done
-"""
 
 
 def make_boot_disk(folder, kernel):
@@ -90,7 +81,7 @@ class TestWithEveryLayer:
     def guest(self, host):
         args = f"xen_emul_unplug=unnecessary xenveil.require={','.join(LAYERS)}"
         with HvmGuest(host, "cards", args=args, khide=1, kaslr="function", device_model_args=CARDS) as running:
-            running.run(CONNECT)
+            running.run(f"insmod /e1000.ko{CONNECT_CARDS}")
             yield running
 
     def test_driver_moves_and_carries_data(self, guest):
