@@ -99,11 +99,19 @@ def _driver_domain(args: argparse.Namespace) -> None:
     )
 
 
+def _initrd(args: argparse.Namespace) -> None:
+    from . import files, guest_kernel, images
+
+    kernel = guest_kernel.GuestKernel(args.kernel, args.modules)
+    files.write_secret(args.output, images.of_guest(kernel, args.drivers).pack())
+    print(printable(f"Wrote {args.output}, for Linux {kernel.release}."))
+
+
 def _start_or_stop(args: argparse.Namespace) -> None:
     from . import sequence
 
     guests = sequence.Sequencer(args.configs, args.timeout)
-    for line in guests.start() if args.command == "start" else guests.stop():
+    for line in guests.start() if args.command == "start" else guests.stop(args.force):
         print(printable(line), flush=True)
     for failure in guests.failures:
         print(f"xenveil: {printable(failure)}", file=sys.stderr)
@@ -152,7 +160,6 @@ def _add_driver_domain(command: argparse.ArgumentParser) -> None:
         ("--pci", "pci", "BDF", "a PCI device to pass through, which makes it an HVM guest"),
         ("--vif", "vif", "SPEC", "a network card from another domain, as in xl's vif"),
         ("--disk", "disk", "SPEC", "a disk from another domain, as in xl's disk"),
-        ("--driver", "drivers", "MODULE", "another driver to load"),
     ):
         command.add_argument(flag, dest=dest, action="append", default=[], metavar=metavar, help=meaning)
     command.add_argument("--memory", dest="memory_mb", type=_memory, metavar="MIB", help="default: 256")
@@ -160,6 +167,13 @@ def _add_driver_domain(command: argparse.ArgumentParser) -> None:
     command.add_argument("--period", dest="period_ms", type=period, metavar="MS", help="between moves (default: 20)")
     command.add_argument(
         "--without", type=_layers, action="extend", default=[], metavar="LAYER,...", help="such as khide, on AMD"
+    )
+    _add_image_options(command)
+
+
+def _add_image_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--driver", dest="drivers", action="append", default=[], metavar="MODULE", help="another driver to load"
     )
     command.add_argument("--kernel", type=Path, help="default: the newest of xenveil's guest kernels")
     command.add_argument("--modules", type=Path, metavar="DIR", help="default: that kernel's lib/modules/RELEASE")
@@ -229,6 +243,11 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument("--vmlinux", type=Path, help="that kernel with debug information, for files and lines")
     command.add_argument("--layouts", type=Path, default=layouts.HISTORY, metavar="DIR", help="default: %(default)s")
 
+    command = commands.add_parser("initrd", help="write a ramdisk that mounts a guest's root")
+    command.set_defaults(run=_initrd)
+    command.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="the ramdisk to write")
+    _add_image_options(command)
+
     _add_driver_domain(commands.add_parser("driver-domain", help="write a driver domain's image and xl config"))
     for name, summary in {
         "start": "start guests, each after its driver domains",
@@ -242,6 +261,8 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--timeout", type=_number("seconds"), default=300, metavar="S", help="for each wait (default: %(default)s)"
         )
+        if name == "stop":
+            command.add_argument("--force", action="store_true", help="destroy those that do not power off")
     return parser
 
 

@@ -9,7 +9,7 @@ from .domains import Domain, store
 
 KINDS = {"vif": "network", "vbd": "disk"}
 STATES = {"1": "waiting", "2": "waiting", "3": "waiting", "4": "connected", "5": "closing", "6": "closed"}
-READY = "ready"
+READY, CONNECTED = "ready", "connected"
 MAX_TEXT = 200
 GONE = "its backend's domain is gone; start that again, and then save and restore this guest, or restart it"
 
@@ -23,9 +23,9 @@ def backends_state(domain: Domain) -> str | None:
     return _said(f"/local/domain/{domain.id}/data/xenveil/backends")
 
 
-def _error(domain: Domain, device: str, home: str, backend: str) -> str | None:
-    if complaint := _said(f"{home}/{backend}/hotplug-error"):
-        return f"the backend's script failed: {complaint}"
+def _error(domain: Domain, device: str, home: str, backend: str, handled: str | None) -> str | None:
+    if (complaint := _said(f"{home}/{backend}/hotplug-error")) or handled not in (None, CONNECTED):
+        return f"the backend's script failed: {complaint or handled}"
     for side, path in (
         ("backend", f"{home}/error/{backend}"),
         ("guest", f"/local/domain/{domain.id}/error/device/{device}"),
@@ -33,8 +33,7 @@ def _error(domain: Domain, device: str, home: str, backend: str) -> str | None:
         if complaint := _said(f"{path}/error"):
             return f"the {side}'s driver failed: {complaint}"
     # Xen's script reports success for a target that does not exist.
-    handled, found = (_said(f"{home}/{backend}/{key}") for key in ("hotplug-status", "physical-device"))
-    if backend.startswith("backend/vbd/") and handled and not found:
+    if backend.startswith("backend/vbd/") and handled and not _said(f"{home}/{backend}/physical-device"):
         return f"the backend has no {_said(f'{home}/{backend}/params')}; name one of its own devices as the target"
     return None
 
@@ -45,13 +44,15 @@ def _device(domain: Domain, kind: str, number: str) -> Report | None:
     if not place:
         return None
     home, server, backend = place.groups()
-    state, error = store().read(f"{home}/{backend}/state"), _error(domain, f"{kind}/{number}", home, backend)
+    # Read once and first, as the script may end at any moment.
+    handled, state = _said(f"{home}/{backend}/hotplug-status"), store().read(f"{home}/{backend}/state")
+    error = _error(domain, f"{kind}/{number}", home, backend, handled)
     return {
         "kind": KINDS[kind],
         "name": store().read(f"{record}/dev") or f"{kind}{number}",
         "backend": {"id": int(server), "name": store().read(f"{home}/name")},
         "state": "gone" if state is None else STATES.get(state, "unknown"),
-        "set_up": state == "4" or bool(_said(f"{home}/{backend}/hotplug-status")),
+        "set_up": state == "4" or handled == CONNECTED,
         "error": GONE if state is None else error,
     }
 

@@ -74,6 +74,9 @@ class Domain:
             raise XenveilError(f"domain {self.id} has a corrupt layout record: restart the guest") from None
 
 
+DOM0 = Domain(0, "Domain-0", "")
+
+
 class Xenstore:
     def __init__(self) -> None:
         self._library, self._handle = open_handle("libxenstore.so.4", "xs_open", ctypes.c_ulong(0))
@@ -126,6 +129,6 @@ def find_running(wanted: str) -> Domain | None:
 def find(wanted: str) -> Domain:
     if domain := named(wanted):
         return domain
-    if wanted in ("0", "Domain-0"):
+    if wanted in ("0", DOM0.name):
         raise XenveilError("dom0 is trusted and has no layers: name a guest")
     raise XenveilError(f"there is no guest {wanted!r}: 'xl list' shows those that are running")

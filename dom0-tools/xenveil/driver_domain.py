@@ -3,15 +3,18 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import LAYERS, XenveilError, driver_image, files, installation, kernel_file, loader
-from .module_files import ModuleFiles
+from . import LAYERS, XenveilError, files, images, xl_devices
+from .guest_config import Findings, Text
+from .guest_kernel import GuestKernel
 
-DEFAULT_MEMORY_MB = 256
+DEFAULT_MEMORY_MB, LEAST_MEMORY_MB = 256, 128
+PCI_ADDRESS = r"(?i)([0-9a-f]{1,4}:)?[0-9a-f]{1,2}:[0-9a-f]{1,2}\.[0-7*]($|[,@])"
 SWITCHES = {"lazarus": "lazarus=off", "flare": "flare=off", "adelie": "adelie.period_ms=0"}
 # xl's key for what dom0 gives to each kind, and how it is written.
 DEVICE_KEYS = {"net": ("vif", "bridge=xenbr0"), "storage": ("disk", "vdev=xvda,target=/dev/vg/guests")}
@@ -37,6 +40,23 @@ class Options:
         return [layer for layer in LAYERS if layer not in off]
 
 
+def _check(options: Options) -> None:
+    if options.period_ms and "adelie" not in options.layers:
+        raise XenveilError("--period has no meaning without adelie; drop one of them")
+    if options.memory_mb and options.memory_mb < LEAST_MEMORY_MB:
+        raise XenveilError(f"the image runs from memory; give --memory {LEAST_MEMORY_MB} or more")
+    if options.name == "Domain-0":
+        raise XenveilError("Domain-0 is dom0's name; choose another --name")
+    for spec in options.pci:
+        if not re.match(PCI_ADDRESS, spec):
+            raise XenveilError(f"{spec!r} is no PCI address; write it as lspci does, such as 03:00.0")
+    findings = Findings()
+    for spec in options.vif:
+        xl_devices.check_vif(Text(spec, None), findings)
+    if findings:
+        raise XenveilError(findings[0].message)
+
+
 def _string(text: object) -> str:
     if not str(text).isprintable():
         raise XenveilError(f"an xl config cannot hold {str(text)!r}; use printable characters")
@@ -55,6 +75,8 @@ def _cmdline(options: Options) -> Iterator[str]:
 def _config(options: Options, stem: Path) -> Iterator[str]:
     layers, hvm = options.layers, bool(options.pci) or options.kind == "usb"
     yield f"# From 'xenveil driver-domain {options.kind}'. Its clients' devices have backend={options.name}."
+    if options.drivers:
+        yield f"# Its image also has these, from --driver: {_string(' '.join(options.drivers))}"
     yield f"name = {_string(options.name)}"
     yield f"type = {_string('hvm' if hvm else 'pvh')}"
     yield "driver_domain = 1"
@@ -64,29 +86,17 @@ def _config(options: Options, stem: Path) -> Iterator[str]:
     yield f"cmdline = {_string(' '.join(_cmdline(options)))}"
     yield f"kaslr = {_string('function' if 'fgkaslr' in layers else 'base' if 'kaslr' in layers else 'off')}"
     yield f"khide = {'khide' in layers:d}"
+    yield 'on_crash = "restart"'
     if hvm:
         yield from ('vga = "none"', "vnc = 0")
-    for key, values in ("pci", options.pci), ("vif", options.vif), ("disk", options.disk):
+    # Otherwise dom0's own driver has the device again after every reboot.
+    pci = [spec if "seize=" in spec else f"{spec},seize=1" for spec in options.pci]
+    for key, values in ("pci", pci), ("vif", options.vif), ("disk", options.disk):
         if values:
             yield f"{key} = [{', '.join(map(_string, values))}]"
     if not (options.pci or options.vif or options.disk):
-        key, example = DEVICE_KEYS.get(options.kind, ("pci", "00:14.0"))
+        key, example = DEVICE_KEYS.get(options.kind, ("pci", "00:14.0,seize=1"))
         yield f"# It has no device yet. For example: {key} = [{_string(example)}]"
-
-
-def _release(path: Path, layers: Sequence[str]) -> str:
-    """Of a kernel that has these layers."""
-    kernel, bzimage = kernel_file.read(path)
-    if not bzimage or not bzimage.release:
-        raise XenveilError(f"{str(path)!r} does not say which release it is; use the bzImage (vmlinuz)")
-    if "kaslr" in layers:
-        kernel.check_relocatable()
-    lacks = [name for name, bit in loader.DECLARED_LAYERS.items() if not kernel.image.layers & bit]
-    if missing := [name for name in layers if name in lacks or (name == "fgkaslr" and not kernel.image.plan)]:
-        raise XenveilError(
-            f"the kernel lacks {', '.join(missing)}; use xenveil's guest kernel, or add --without {','.join(missing)}"
-        )
-    return bzimage.release
 
 
 @contextlib.contextmanager
@@ -113,21 +123,18 @@ def _all_or_nothing(folder: Path) -> Iterator[Path]:
 
 def write(options: Options, output: Path) -> str:
     """Returns what was done."""
-    if options.period_ms and "adelie" not in options.layers:
-        raise XenveilError("--period has no meaning without adelie; drop one of them")
+    _check(options)
     stem = Path(os.path.abspath(output)) / options.name
     config = "".join(f"{line}\n" for line in _config(options, stem)).encode()
-    kernel = options.kernel or installation.newest_kernel()
-    release = _release(kernel, options.layers)
-    modules = ModuleFiles(options.modules or installation.modules_of(kernel, release))
-    image = driver_image.build(options.kind, modules, release, options.drivers, options.layers)
+    kernel = GuestKernel(options.kernel, options.modules, options.layers)
+    image = images.of_driver_domain(options.kind, kernel, options.drivers)
 
     target = Path(f"{stem}.cfg")
     differs = target.is_file() and target.read_bytes() != config
     with _all_or_nothing(stem.parent) as scratch:
-        files.write_secret(scratch / f"{stem.name}.vmlinuz", [kernel.read_bytes()])
+        files.write_secret(scratch / f"{stem.name}.vmlinuz", [kernel.path.read_bytes()])
         files.write_secret(scratch / f"{stem.name}.initrd", image.pack())
         (scratch / (target.name + ".new" * differs)).write_bytes(config)
     if differs:
         return f"Wrote the image. {target} differs and stays as it is; the new config is {target}.new"
-    return f"Wrote {target} and its image, with Linux {release}. Start it with 'xenveil start'."
+    return f"Wrote {target} and its image, with Linux {kernel.release}. Start it with 'xenveil start'."

@@ -3,18 +3,18 @@
 
 import graphlib
 import os
+import re
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from . import XenveilError, check, devices, domains
+from . import XenveilError, check, devices, domains, xl
 from .guest_config import ConfigError, Findings, GuestConfig
 
 MAX_GUESTS = 1000
-POLL_SECONDS = 0.25
-DOM0 = ("0", "Domain-0")
+POLL_SECONDS, MONITOR_SECONDS = 0.25, 15
 GIVEN_UP = "its backend has given it up; see /var/log/xen/xldevd.log in that domain"
 
 
@@ -25,7 +25,7 @@ class Member(NamedTuple):
 
     @property
     def backends(self) -> list[str]:
-        return [name for name in self.config.backends if name not in DOM0]
+        return [name for name in self.config.backends if name not in ("0", domains.DOM0.name)]
 
 
 def _member(path: Path) -> Member:
@@ -62,11 +62,17 @@ class Sequencer:
                 self.failures.append(f"{path} has the same name as {other.path}; change one")
 
     def order(self) -> list[str]:
-        graph = graphlib.TopologicalSorter({name: member.backends for name, member in self._members.items()})
-        try:
-            return [name for name in graph.static_order() if name in self._members]
-        except graphlib.CycleError as error:
-            raise XenveilError(f"these are each other's backends: {', '.join(error.args[1][1:])}; change one") from None
+        """Guests that are each other's backends come in any order, and will not start."""
+        graph = {name: member.backends for name, member in self._members.items()}
+        while True:
+            try:
+                return [name for name in graphlib.TopologicalSorter(graph).static_order() if name in self._members]
+            except graphlib.CycleError as error:
+                cycle = error.args[1][1:]
+                mistake = f"the backends of {', '.join(sorted(cycle))} go round in a circle; change one"
+                for name in cycle:
+                    graph[name] = [each for each in graph[name] if each not in cycle]
+                    self._members[name] = self._members[name]._replace(mistake=mistake)
 
     def _wait(self, done: Callable[[], object], complaint: str) -> None:
         deadline = time.monotonic() + self._timeout
@@ -83,7 +89,8 @@ class Sequencer:
                 raise XenveilError(f"the driver domain {name} says: {state}")
             return bool(state)
 
-        self._wait(is_ready, f"{name} has not written \"ready\" to data/xenveil/backends; see 'xl console'")
+        remedy = "see 'xl console', or start it afresh if it was restored"
+        self._wait(is_ready, f'{name} has not written "ready" to data/xenveil/backends; {remedy}')
 
     def _wait_for_devices(self, guest: domains.Domain) -> None:
         def are_set_up() -> bool:
@@ -102,14 +109,14 @@ class Sequencer:
         for backend in member.backends:
             self._wait_for_backends(backend)
         # Paused, as xl does for dom0's devices, so that it never runs without one.
-        _xl("create", "-q", "-p", "-f", member.path)
+        xl.run("create", "-q", "-p", "-f", member.path)
         if not (guest := domains.named(name)):
             raise XenveilError("it has gone again; see 'xl dmesg'")
         try:
             self._wait_for_devices(guest)
-            _xl("unpause", guest.id)
+            xl.run("unpause", guest.id)
         except BaseException:
-            _xl("destroy", guest.id)
+            xl.run("destroy", guest.id)
             raise
 
     def start(self) -> Iterator[str]:
@@ -133,26 +140,46 @@ class Sequencer:
             except XenveilError as error:
                 self.failures.append(str(error))
 
-    def _stop(self, guest: domains.Domain) -> None:
-        for other in domains.guests():
-            if any(device["backend"]["id"] == guest.id for device in devices.of(other)):
-                raise XenveilError(f"{other.name} still uses it; stop that first")
-        _xl("shutdown", guest.id)
-        self._wait(lambda: guest not in domains.guests(), "it is still running; see 'xl console', or use 'xl destroy'")
+    def _shut_down(self, guest: domains.Domain) -> None:
+        try:
+            said = xl.attempt("shutdown", "-F", "-w", guest.id, timeout=self._timeout)
+        except subprocess.TimeoutExpired:
+            said = ""
+        if guest in domains.guests() and "has been" not in said:
+            raise XenveilError("it has not powered off; see 'xl console', or add --force")
+        # xl's monitor removes it, unless that has gone with the login that started it.
+        deadline = time.monotonic() + MONITOR_SECONDS
+        while guest in domains.guests() and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+        self._destroy(guest)
+        if re.search("reason code [^0]", said):
+            raise XenveilError("it has rebooted or crashed instead, and may run again; see 'xl list'")
 
-    def stop(self) -> Iterator[str]:
+    def _destroy(self, guest: domains.Domain) -> None:
+        if guest in domains.guests():
+            xl.attempt("destroy", guest.id)
+            self._wait(lambda: guest not in domains.guests(), "it is still there; see 'xl dmesg'")
+
+    def _stop(self, guest: domains.Domain, force: bool) -> Iterator[str]:
+        for other in domains.DOM0, *domains.guests():
+            if other != guest and any(device["backend"]["id"] == guest.id for device in devices.of(other)):
+                if not force or other.name not in self._members:
+                    raise XenveilError(f"{other.name} still uses it; stop that first, or detach its device")
+                self._destroy(other)
+                yield f"Destroyed {other.name}."
+        try:
+            self._shut_down(guest)
+            yield f"Stopped {guest.name}."
+        except XenveilError:
+            if not force:
+                raise
+            self._destroy(domains.named(guest.name) or guest)
+            yield f"Destroyed {guest.name}."
+
+    def stop(self, force: bool) -> Iterator[str]:
         for name in reversed(self.order()):
             try:
                 if guest := domains.named(name):
-                    self._stop(guest)
-                    yield f"Stopped {name}."
+                    yield from self._stop(guest, force)
             except XenveilError as error:
                 self.failures.append(f"{name} was not stopped: {error}")
-
-
-def _xl(*arguments: object) -> None:
-    path = f"{os.environ.get('PATH', '')}:/usr/sbin:/usr/bin"
-    if subprocess.run(
-        ["xl", *map(str, arguments)], stdin=subprocess.DEVNULL, env={**os.environ, "PATH": path}
-    ).returncode:
-        raise XenveilError(f"'xl {arguments[0]}' failed, and has said why")

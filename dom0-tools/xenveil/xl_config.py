@@ -3,7 +3,7 @@
 
 import re
 
-from . import LAYERS, xl_syntax
+from . import LAYERS, xl_devices, xl_syntax
 from .guest_config import (
     DEFAULT_MEMORY_MB,
     OWN_KEYS,
@@ -156,11 +156,10 @@ class _Reader:
         return [reason for reason, applies in obstacles.items() if applies]
 
     def _backends(self) -> list[str]:
-        """A disk's target= takes the rest of its text."""
-        specs = (
-            re.split(r"(?:^|,)\s*target=", text.value)[0] for key in ("vif", "disk") for text in self._strings(key)
-        )
-        return [name for spec in specs for name in re.findall(r"(?:^|,)\s*backend=([^,]+)", spec)[-1:]]
+        cards, disks = self._strings("vif"), self._strings("disk")
+        for card in cards:
+            xl_devices.check_vif(card, self._findings)
+        return [name for spec in cards + disks if (name := xl_devices.backend(spec.value))]
 
     def _memory_mb(self) -> int:
         memory, most = self._number("memory"), self._number("maxmem")

@@ -129,6 +129,10 @@ FAULTY = [
     (xl("khide =", "k_hide ="), 7, '"k_hide"', 'mean "khide"'),
     (xl("khide =", "xenveil.khide ="), 7, '"xenveil.khide"', 'mean "khide"'),
     (xl("memory", "memroy"), 5, '"memroy"', 'mean "memory"'),
+    *(
+        (XL + f'vif = ["mac=00:16:3e:00:00:01, {part}"]\n', 8, "in vif", '"backend=VALUE"')
+        for part in ("bakend=net", "backend = net", "Backend=net", "backend")
+    ),
     (XL + "fgkaslr = 1\n", 8, '"fgkaslr"', 'kaslr = "function"'),
     (XL + "lazarus = 1\n", 8, '"lazarus"', "xenveil.require= in cmdline"),
     (xl('"function"', '"Function"'), 6, '"Function"', '"base" or "off"'),

@@ -89,6 +89,8 @@ def running(host):
         ({"vif": [], "disk": ["backend=storage,vdev=xvda,access=ro,target=xvda"]}, "only readers may share it"),
         ({"vif": ["backend=net,vifname=eth0"], "disk": []}, "check its vifname"),
         ({"vif": ["backend=absent"]}, "the driver domain absent is not running"),
+        ({"vif": ["backend=other"]}, "the backends of other go round in a circle"),
+        ({"vif": ["bakend=net"]}, 'write "backend=VALUE"'),
         ({"khdie": 1}, 'did you mean "khide"'),
     ],
 )
@@ -118,12 +120,23 @@ def test_driver_domain_is_not_stopped_under_its_client(desktop, app):
     assert "net" in running(app.host)
 
 
+def test_client_that_does_not_power_off_is_destroyed_only_by_force(desktop, app):
+    deaf = desktop.client(app.host, "deaf", disk=[])
+    app.host.run(f"mv {desktop.folder}/deaf.cfg /lab")
+    assert deaf.create("-p").status == 0
+    result = app.host.attempt("xenveil stop --timeout 1 deaf.cfg")
+    assert (result.status, "or add --force" in result.output, "deaf" in running(app.host)) == (1, True, True)
+    assert "Destroyed deaf." in app.host.run("xenveil stop --timeout 1 --force deaf.cfg")
+    assert "deaf" not in running(app.host)
+
+
 def test_idle_client_goes_on_after_a_save_and_restore(desktop, app):
     app.host.run("xl destroy net; xl destroy storage")
     assert [device["state"] for device in devices(app).values()] == ["gone", "gone"]
     assert "app is running already.\n  vif0: its backend's domain is gone" in app.host.run(desktop.command("start"))
 
-    app.host.run("xl save app /lab/app.saved; xl restore /lab/app.saved; rm /lab/app.saved")
+    # With -e it has no monitor, which "stop" will have to do without.
+    app.host.run("xl save app /lab/app.saved; xl restore -e /lab/app.saved; rm /lab/app.saved")
     app.find()
     assert app.run(FETCH.format("later")) == app.run("md5sum </mnt/file") == desktop.checksum
     assert [device["state"] for device in devices(app).values()] == ["connected", "connected"]

@@ -11,7 +11,7 @@ import subprocess
 
 import pytest
 
-from xenveil import LAYERS, XenveilError, module_files, sequence, xl_syntax
+from xenveil import LAYERS, module_files, sequence, xl_syntax
 from xenveil_lab import BUILD, Kernel
 from xenveil_lab.common import BUSYBOX, TOP, tool
 
@@ -64,7 +64,7 @@ def test_options_reach_the_config(tmp_path):
     assert [config[key] for key in ("name", "type", "pci", "kaslr", "khide")] == [
         "lan",
         "hvm",
-        ["03:00.0"],
+        ["03:00.0,seize=1"],
         "base",
         "0",
     ]
@@ -78,7 +78,8 @@ def test_edited_config_survives_a_new_image(tmp_path):
     assert "differs" not in make("net", tmp_path)
     (tmp_path / "net.cfg").write_text(first + "vcpus = 2\n")
     assert "net.cfg.new" in make("net", tmp_path, "--driver", "tun")
-    assert [(tmp_path / name).read_text() for name in ("net.cfg", "net.cfg.new")] == [first + "vcpus = 2\n", first]
+    assert (tmp_path / "net.cfg").read_text() == first + "vcpus = 2\n"
+    assert '--driver: "tun"' in (tmp_path / "net.cfg.new").read_text()
     assert "tun" in drivers(tmp_path / "net.initrd")
 
 
@@ -124,8 +125,12 @@ DEBIAN = Kernel("debian-6.12").folder
         (["--modules", "/absent"], 1, "--modules"),
         (["--modules", *DEBIAN.glob("lib/modules/*")], 1, "is not for Linux"),
         (["--driver", "absent"], 1, "has no driver 'absent'"),
-        (["--vif", "a\nkhide = 0"], 1, "printable"),
+        (["--vif", "bridge=a\nkhide = 0"], 1, "printable"),
         (["--without", "adelie", "--period", "5"], 1, "no meaning"),
+        (["--vif", "brdge=x"], 1, 'write "bridge=VALUE"'),
+        (["--pci", "banana"], 1, "no PCI address"),
+        (["--memory", "16"], 1, "--memory 128 or more"),
+        (["--name", "Domain-0"], 1, "dom0's name"),
         (["--name", "../up"], 2, "start with a letter"),
         (["--period", "0"], 2, "milliseconds"),
     ],
@@ -155,14 +160,22 @@ def test_every_backend_comes_before_its_clients(tmp_path, seed):
     assert all(order.index(backend) < order.index(name) for name in names for backend in needs[name])
 
 
-def test_cycle_and_unreadable_config_are_named(tmp_path):
-    write_config(tmp_path, "a", ["b"])
-    write_config(tmp_path, "b", ["a"])
+def test_cycle_and_unreadable_config_hold_up_only_themselves(tmp_path):
+    for name, backends in {"a": ["b"], "b": ["a"], "own": ["own"], "other": []}.items():
+        write_config(tmp_path, name, backends)
     (tmp_path / "c.cfg").write_bytes(b'name = "c"\r\n')
     guests = sequence.Sequencer([tmp_path], 1)
     assert ["CRLF" in failure for failure in guests.failures] == [True]
-    with pytest.raises(XenveilError, match="each other's backends"):
-        guests.order()
+    assert sorted(guests.order()) == ["a", "b", "other", "own"]
+
+
+def test_guests_initrd_has_its_drivers_and_nothing_of_this_machines(tmp_path):
+    assert xenveil("initrd", "-o", tmp_path / "initrd", "--driver", "tun").returncode == 0
+    assert (tmp_path / "initrd").stat().st_mode & 0o777 == 0o600
+    assert {"xen-blkfront", "ext4", "tun"} <= set(drivers(tmp_path / "initrd"))
+    assert b"\netc" not in tool(BUSYBOX, "cpio", "-t", data=(tmp_path / "initrd").read_bytes())
+    done = xenveil("initrd", "-o", tmp_path / "other", "--driver", "absent")
+    assert (done.returncode, "has no driver" in done.stderr, (tmp_path / "other").exists()) == (1, True, False)
 
 
 def test_example_asks_for_every_layer():

@@ -27,6 +27,14 @@ def host(boot_host):
         yield running
 
 
+def make(host, kind, arguments):
+    keys = f'type = "hvm"; vga = "none"; vnc = 0; device_model_args = {json.dumps(arguments.split())}'
+    host.run(f"""
+        rm -rf {kind}; xenveil driver-domain {kind} -o {kind} --without khide --period {PERIOD_MS}
+        echo '{keys}; cmdline += " swiotlb=4096,force"' >>{kind}/{kind}.cfg
+    """)
+
+
 def reader(host, name, kind):
     guest = Guest(
         host, name, args="adelie.period_ms=0", disk=[f"backend={kind},vdev=xvda,access=ro,target={KINDS[kind][1]}"]
@@ -39,12 +47,7 @@ def reader(host, name, kind):
 def test_two_clients_read_one_disk_through_a_moving_driver(host, kind):
     driver, _, arguments = KINDS[kind]
     host.put("/lab/disk", DATA)
-    host.run(f"""
-        xenveil driver-domain {kind} -o {kind} --without khide --period {PERIOD_MS}
-        cat >>{kind}/{kind}.cfg <<END
-        type = "hvm"; vga = "none"; vnc = 0; device_model_args = {json.dumps(arguments.split())}
-        cmdline += " swiotlb=4096,force"\nEND
-    """)
+    make(host, kind, arguments)
     clients = [reader(host, name, kind) for name in ("one", "two")]
     host.run(f"xenveil start {kind}")
     for client in clients:
@@ -55,3 +58,9 @@ def test_two_clients_read_one_disk_through_a_moving_driver(host, kind):
     assert server.layers()["adelie"]["modules"][driver]["moves"]
     assert "Call Trace" not in server.console()
     host.run(f"xenveil stop {kind}")
+
+
+def test_device_without_a_driver_is_named(host):
+    make(host, "storage", "-device ahci")
+    result = host.attempt("xenveil start storage")
+    assert (result.status, "no driver has taken the PCI device 8086:2922" in result.output) == (1, True)

@@ -50,8 +50,7 @@ def test_kernel_code_is_for_root_alone(contents):
 def test_guest_kernel_stays_out_of_the_boot_folder_of_dom0(debs, contents):
     for_dom0 = [member for deb, members in contents.values() if deb.parent == debs for member in members]
     in_boot = {each.name for each in for_dom0 if each.isfile() and each.name.startswith("./boot/")}
-    release = (BUILD / "guest/release").read_text().strip()
-    assert in_boot == {"./boot/xenveil/xen.gz", f"./boot/config-{release}"}
+    assert in_boot == {"./boot/xenveil/xen.gz"}
 
 
 def test_command_comes_with_manual_and_completion(contents):

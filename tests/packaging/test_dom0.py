@@ -63,7 +63,8 @@ def test_xen_tools_makes_a_protected_guest(dom0, pygrub):
     granted = [name for name, layer in report["layers"].items() if layer["requested"] and layer["result"] == "yes"]
     assert granted == ["kaslr", "fgkaslr", "diversity", "lazarus", "flare", "adelie"]
     assert dom0.run("stat -c %a /var/lib/xenveil/initrd.img-*") == "600\n"
-    assert dom0.run("lsinitramfs /var/lib/xenveil/initrd.img-* | grep -cE '/(ext4|xen-blkfront).ko'") == "2\n"
+    names = dom0.run("cat /var/lib/xenveil/initrd.img-* | busybox cpio -t")
+    assert re.findall("-(ext4|xen-blkfront).ko", names) == ["xen-blkfront", "ext4"]
     config = dom0.run("cat /etc/xen/work.cfg")
     assert "could not run KHide" in config
     assert "/boot/dom0" not in config

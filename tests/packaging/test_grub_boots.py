@@ -19,10 +19,11 @@ pytestmark = pytest.mark.long
 
 MIB = 1 << 20
 ROOT_SIZE = 4096 * MIB
-# The machine is the lab's amd host, and so are the ways around QEMU's faults.
+# The machine is the lab's amd host, and so are the ways around QEMU's faults. Its clock counts instructions, or
+# systemd's timeouts would depend on how fast the emulator runs.
 QEMU = (
     "qemu-system-x86_64 -accel tcg,thread=single -cpu EPYC,-rdtscp,-monitor,-xsavec -m 2560 -display none "
-    "-monitor none -nic none -no-reboot -drive file=disk.img,format=raw,cache=unsafe"
+    "-monitor none -nic none -no-reboot -icount shift=0 -drive file=disk.img,format=raw,cache=unsafe"
 )
 GRUB_SETTINGS = """
 GRUB_TIMEOUT=1
@@ -67,7 +68,7 @@ def prepare(dom0):
         shutil.copy(path, dom0.root / "root")
     pack_guest(dom0.root / "guest", dom0.root / "root/guest.tar")
     dom0.run(f"{INSTALL}; mkdir -p /var/log/xen/console /var/lib/xenveil")
-    dom0.run("systemctl enable steps; systemctl mask getty.target")
+    dom0.run("systemctl enable steps; systemctl mask getty.target e2scrub_reap timers.target")
     make_initrd(dom0.root / "root/initrd")
     make_initrd(dom0.root / "var/lib/xenveil/app.initrd", Kernel().drivers("xen-netfront", *DISK_DRIVERS))
     # libvirt's QEMU driver stops the daemon unless its user exists.

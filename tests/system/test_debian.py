@@ -6,7 +6,7 @@ import subprocess
 
 from probing import NOP, PROBES, assert_healthy, read_function
 from xenveil_lab import BUILD, Guest
-from xenveil_lab.common import HERE, TOP
+from xenveil_lab.common import HERE, TOP, tool
 
 AGENT_UNIT = """\
 [Unit]
@@ -38,13 +38,20 @@ def make_root(folder):
 
 
 def test_debian_boots_with_systemd(boot_host, tmp_path):
-    with boot_host("intel", disk=make_root(tmp_path)) as host:
+    tool(BUILD / "bin/xenveil", "initrd", "-o", tmp_path / "initrd")
+    with boot_host("intel", disk=make_root(tmp_path), files={"/lab/initrd": tmp_path / "initrd"}) as host:
+        rootless = Guest(host, "rootless", ramdisk="/lab/initrd", on_crash="restart")
+        assert rootless.create().status == 0
+        rootless.wait_until_gone()
+        assert "has no root=; add one" in rootless.console()
+
         host.run("modprobe xen-netback; modprobe bridge; brctl addbr xenbr0; ifconfig xenbr0 192.0.2.1 up")
         guest = Guest(
             host,
             "debian",
             args="root=/dev/xvda rw xenveil.require=kaslr,fgkaslr,diversity,khide,lazarus,flare,adelie",
             memory=256,
+            ramdisk="/lab/initrd",
             disk=["/dev/lab-disk,raw,xvda,rw"],
             vif=["bridge=xenbr0"],
             kaslr="function",

@@ -1,0 +1,28 @@
+# SPDX-License-Identifier: MIT
+"""The text of an xl config's disks and network cards, as far as it decides which domain serves them."""
+
+import re
+
+from .guest_config import Findings, Text, closest, quoted
+
+VIF_KEYS = "type mac bridge netdev gatewaydev ip script backend vifname model rate forwarddev accel devid mtu".split()
+VIF_WORDS = ("trusted", "untrusted")
+
+
+def check_vif(spec: Text, findings: Findings) -> None:
+    """xl goes on without a part that it does not know, and a card without a backend lands on dom0's bridge."""
+    for part in filter(None, (each.lstrip(" ") for each in spec.value.split(","))):
+        key, has_value, _ = part.partition("=")
+        if part in VIF_WORDS or (has_value and (key in VIF_KEYS or key.startswith("colo_"))):
+            continue
+        problem = f"xl ignores {quoted(part)} in vif"
+        if meant := closest(key.strip(), VIF_KEYS):
+            findings.error(f'{problem}; write "{meant}=VALUE", without spaces', spec.line)
+        else:
+            findings.warning(f"{problem}; remove it, or write it as KEY=VALUE", spec.line)
+
+
+def backend(spec: str) -> str | None:
+    """A disk's target= takes the rest of its text."""
+    names = re.findall(r"(?:^|,)\s*backend=([^,]+)", re.split(r"(?:^|,)\s*target=", spec)[0])
+    return names[-1] if names else None
