@@ -6,11 +6,15 @@
 #include <linux/ftrace.h>
 #include <linux/init.h>
 #include <linux/panic.h>
+#include <linux/panic_notifier.h>
 #include <linux/pfn.h>
 #include <linux/unaligned.h>
 
 #include <asm/cpufeature.h>
 #include <asm/sections.h>
+
+#include <xen/interface/sched.h>
+#include <xen/xen-ops.h>
 
 #include "private.h"
 
@@ -72,6 +76,15 @@ static int __init hide_dummies(void)
 	return flare_enabled ? khide_hide(&text) : 0;
 }
 
+/* A refusal would recur, so on_crash = "restart" must not see it as a crash. */
+static int __init power_off(struct notifier_block *block, unsigned long event, void *message)
+{
+	xen_reboot(SHUTDOWN_poweroff);
+	return NOTIFY_DONE;
+}
+
+static struct notifier_block refusal __initdata = { .notifier_call = power_off };
+
 /* Late, so that boot-time patching is cheap; the tables are still there. */
 static int __init khide_seal(void)
 {
@@ -81,6 +94,8 @@ static int __init khide_seal(void)
 
 	if (!khide_enabled)
 		return 0;
+
+	atomic_notifier_chain_register(&panic_notifier_list, &refusal);
 
 	/* It writes thunks into hidden padding whenever a module loads. */
 	if (cpu_feature_enabled(X86_FEATURE_CALL_DEPTH))
@@ -99,6 +114,7 @@ static int __init khide_seal(void)
 	if (READ_ONCE(*(u64 *)(CANARY_DATA + 4)) != expected)
 		panic("KHide: sealed code does not read as its shadow");
 
+	atomic_notifier_chain_unregister(&panic_notifier_list, &refusal);
 	pr_info("kernel code is execute-only\n");
 	return 0;
 }

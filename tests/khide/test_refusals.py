@@ -26,12 +26,13 @@ class TestOnACapableHost:
     def test_create_names_cause_and_remedy(self, host, settings, cause, remedy):
         assert_refused(Guest(host, "refused", khide=1, **settings), cause, remedy)
 
-    def test_failed_seal_panics(self, host):
-        guest = Guest(host, "tight", khide=1, khide_memory=4)
+    def test_failed_seal_panics_and_is_not_restarted(self, host):
+        guest = Guest(host, "tight", khide=1, khide_memory=4, on_crash="restart")
         assert guest.create().status == 0
         guest.wait_until_gone()
         assert "Kernel panic - not syncing: KHide: the kernel's code exceeds khide_memory" in guest.console()
         assert "guest-ready" not in guest.console()
+        assert "Action for shutdown reason code 0 is destroy" in host.run("cat /var/log/xen/xl-tight.log")
 
     def test_guest_that_never_seals_is_stopped_but_not_while_paused(self, host):
         host.run("xl set-parameters khide-deadline=3")
