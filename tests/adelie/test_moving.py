@@ -10,6 +10,7 @@ import pytest
 from moving import PERIOD, TWO_CPUS, ask, moves, numbers, report, set_period
 from probing import PAGE, PROBES, assert_healthy
 from xenveil_lab import Kernel, LabError, PlainGuest, make_initrd
+from xenveil_lab.common import tool
 
 MODULE_AREA = 0xFFFFFFFFC0000000
 ARENA_PAGES = 24 << 28
@@ -211,6 +212,13 @@ def test_wrappers_can_be_traced_and_moving_code_refuses_a_probe(guest):
     assert "null_ioctl.moving [mover] moves" in guest.run("dmesg")
 
 
+def test_probe_has_the_shortcuts():
+    rows = (line.split() for line in tool("nm", "-S", PROBES / "mover.ko").decode().splitlines())
+    sizes = {row[3].removesuffix(".exit"): int(row[1], 16) for row in rows if row[-1].endswith(".exit")}
+    special = {name for name, size in sizes.items() if size != sizes["seq_printf"]}
+    assert special >= {"__rcu_read_lock", "__rcu_read_unlock", "__SCT__cond_resched", "from_kuid"}
+
+
 def test_status_and_period(guest):
     set_period(guest, 50)
     wait_for_moves(guest, 20)
@@ -243,6 +251,8 @@ def test_each_mitigation_stays_in_force(boot, mitigation):
         for module, places in ("unmoved", 1), ("mover", 50):
             guest.run(f"rmmod mover || true; insmod /{module}.ko")
             assert (ask(guest, "calls"), ask(guest, "fixups")) == (CALLS, FIXUPS)
+            # A kernel that preempts has no use for cond_resched().
+            assert ask(guest, "shortcuts") == f"1 0 0 5 -1 {'preempt=full' not in args:d}"
             if "preempt=full" not in args:
                 # The probe spins without yielding, so the mover needs the other CPU.
                 guest.run("taskset -p 2 $PPID; for mover in $(pidof adelie); do taskset -p 1 $mover; done")

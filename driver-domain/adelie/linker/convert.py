@@ -28,6 +28,13 @@ NOP4, NOP5 = bytes.fromhex("0f1f4000"), bytes.fromhex("0f1f440000")
 LONG_ENCRYPT = bytes.fromhex("3e4c01bc2400000000")
 STATIC_CALL_TAIL = 1
 BTF_FUNCTION = "__BTF_ID__func__"
+# The macro in shortcuts.S, and the symbol that it uses. modpost has run, so the module must import that already.
+SHORTCUTS = {
+    "__rcu_read_lock": ("rcu_lock", "pcpu_hot"),
+    "__rcu_read_unlock": ("rcu_unlock", "pcpu_hot"),
+    **dict.fromkeys(("__SCT__might_resched", "__SCT__cond_resched"), ("resched", "pcpu_hot")),
+    **dict.fromkeys(("from_kuid", "from_kgid", "from_kprojid"), ("same_id", "init_user_ns")),
+}
 
 
 class Stub(NamedTuple):
@@ -130,10 +137,16 @@ class Conversion:
         drawn = {stub: hashlib.sha256(secret + b"%d" % number).digest() for number, stub in enumerate(self.users)}
         return sorted(drawn, key=drawn.__getitem__)
 
+    def _shortcut(self, stub: Stub) -> str:
+        if stub.symbol.section or stub.addend or stub.symbol.name not in SHORTCUTS:
+            return ""
+        macro, needed = SHORTCUTS[stub.symbol.name]
+        return macro if any(each.name == needed and not each.section for each in self.module.symbols) else ""
+
     def _source(self, number: int, stub: Stub) -> str:
         if not stub.is_wrapper:
             thunk = stub.symbol.name if stub.symbol.name.startswith(INDIRECT_THUNK) else ""
-            return f"call_out {number}, {stub.words}, {stub.is_paravirt:d}, {thunk}\n"
+            return f"call_out {number}, {stub.words}, {stub.is_paravirt:d}, {thunk}, {self._shortcut(stub)}\n"
         assert stub.symbol.section
         return f"wrapper {number}, {stub.words}, {Place(stub.symbol.section, stub.symbol.value) in self.traced:d}\n"
 

@@ -16,14 +16,14 @@ from relocatable import Relocatable
 from verify import Finding, verify
 from xenveil import XenveilError
 
-TEMPLATE = Path(__file__).resolve().with_name("stubs.S")
+TEMPLATES = [Path(__file__).resolve().with_name(name) for name in ("stubs.S", "shortcuts.S")]
 MAX_SHOWN = 5
 
 
 def assemble(assembler: str, objtool: str, lines: str) -> Relocatable:
     with tempfile.TemporaryDirectory() as folder:
         stubs = Path(folder, "stubs.o")
-        source = TEMPLATE.read_bytes() + lines.encode()
+        source = b"".join(map(Path.read_bytes, TEMPLATES)) + lines.encode()
         subprocess.run(
             [*shlex.split(assembler), "-c", "-x", "assembler-with-cpp", "-o", stubs, "-"], input=source, check=True
         )

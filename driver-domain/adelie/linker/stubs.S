@@ -64,14 +64,18 @@
 	end	entry.\n
 .endm
 
-/* What the module calls instead of anything else. It changes only the flags. */
-.macro call_out n, words, paravirt, thunk
+/* What the module calls instead of anything else. Without a shortcut it changes only the flags. */
+.macro call_out n, words, paravirt, thunk, shortcut
 	begin	exit.\n, .text..stubs
+	.set	.Lgoes_on, 1
+	\shortcut
+	.if .Lgoes_on
 	add	%r15, (%rsp)
 	mov	$outside.\n, %r15
 	/* The prefix makes room for an LFENCE. */
 	.byte	0x2e
 	jmp	__x86_indirect_thunk_r15
+	.endif
 	end	exit.\n
 
 	begin	outside.\n, .text..fixed.calls

@@ -5,3 +5,10 @@ adelie-y := arena.o entry.o frames.o gates.o generation.o module.o mover.o stack
 # A tracer's callback may be in a module itself.
 CFLAGS_REMOVE_frames.o := $(CC_FLAGS_FTRACE)
 CFLAGS_REMOVE_unwind.o := $(CC_FLAGS_FTRACE)
+
+offsets-header := ../../../../include/generated/adelie-offsets.h
+always-y += $(offsets-header)
+targets += offsets.s
+
+$(obj)/$(offsets-header): $(obj)/offsets.s FORCE
+	$(call filechk,offsets,__ADELIE_OFFSETS_H__)

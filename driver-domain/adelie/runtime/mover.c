@@ -94,11 +94,16 @@ static void run_round(bool move_code)
 	finish_round();
 }
 
-static void sleep_until(ktime_t *deadline)
+/* Never later. On a busy CPU the tick before it does, which saves the guest a timer interrupt. */
+static void sleep_until(ktime_t deadline, ktime_t step)
 {
+	u64 slack = min_t(u64, TICK_NSEC, step / 4);
+	ktime_t earliest = deadline - slack;
+
 	set_current_state(TASK_IDLE);
 	if (!READ_ONCE(plans_changed))
-		schedule_hrtimeout(list_empty(&moving) ? NULL : deadline, HRTIMER_MODE_ABS);
+		schedule_hrtimeout_range(list_empty(&moving) ? NULL : &earliest, slack,
+					 HRTIMER_MODE_ABS);
 	__set_current_state(TASK_RUNNING);
 }
 
@@ -113,7 +118,7 @@ static int keep_moving(void *unused)
 
 		/* However late it is, the others get their turn. */
 		deadline = max(deadline + step, ktime_get() + step / 2);
-		sleep_until(&deadline);
+		sleep_until(deadline, step);
 		if (xchg(&plans_changed, false)) {
 			deadline = ktime_get();
 			continue;

@@ -7,6 +7,7 @@
 #include <linux/static_call.h>
 #include <linux/timer.h>
 #include <linux/uaccess.h>
+#include <linux/user_namespace.h>
 
 #include "mover.h"
 
@@ -146,4 +147,30 @@ void probe_calls(struct seq_file *out, unsigned long unused)
 	seq_printf(out, "%ld %ld %d %d %lu %s %s %s", READ_ONCE(weighing)(1, 2, 3, 4, 5, 6, 7, 8, 9),
 		   READ_ONCE(adding)(10, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10), READ_ONCE(weighing) == weigh,
 		   chosen, this_cpu_read(per_cpu_word), "on", "the", "stack");
+}
+
+/* Both ways through each of the stubs' shortcuts. */
+void probe_shortcuts(struct seq_file *out, unsigned long unused)
+{
+	static struct user_namespace empty;
+	int depth, scheduled = 0;
+
+	rcu_read_lock();
+	rcu_read_lock();
+	rcu_read_unlock();
+	depth = rcu_preempt_depth();
+	WRITE_ONCE(current->rcu_read_unlock_special.b.need_qs, true);
+	rcu_read_unlock();
+	seq_printf(out, "%d %d %d", depth, rcu_preempt_depth(),
+		   READ_ONCE(current->rcu_read_unlock_special.b.need_qs));
+
+	preempt_disable();
+	scheduled += cond_resched();
+	preempt_enable();
+	set_tsk_need_resched(current);
+	set_preempt_need_resched();
+	scheduled += cond_resched();
+
+	seq_printf(out, " %d %d %d", from_kuid(&init_user_ns, KUIDT_INIT(5)),
+		   from_kuid(&empty, KUIDT_INIT(5)), scheduled);
 }

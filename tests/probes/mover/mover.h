@@ -11,7 +11,7 @@ probe_fn probe_where, probe_mapping, probe_sample, probe_leak, probe_sleep, prob
 probe_fn probe_die, probe_spin, probe_hold;
 
 /* features.c */
-probe_fn probe_fixups, probe_warn, probe_trace, probe_label, probe_calls;
+probe_fn probe_fixups, probe_warn, probe_trace, probe_label, probe_calls, probe_shortcuts;
 
 /* Spelt in bytes, since the build turns _THIS_IP_ into a home address. */
 #define REAL_IP_IN_RAX	".byte 0x48, 0x8d, 0x05, 0, 0, 0, 0;"
