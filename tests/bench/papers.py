@@ -43,9 +43,12 @@ def _headlines() -> Iterator[Headline]:
 
 
 def _plot(headlines: Sequence[Headline], target: Path) -> None:
-    from matplotlib.figure import Figure  # type: ignore[import-not-found]
+    from matplotlib import figure as figures  # type: ignore[import-not-found]
+    from matplotlib import rcParams
 
-    figure = Figure(figsize=(9, 5), layout="constrained")
+    # Text stays text, and the same figures give the same file.
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "xenveil"})
+    figure = figures.Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots()
     for shift, label, colour, values in (
         (-0.2, "The paper: time, on hardware", "#9aa5b1", [100 * each.theirs for each in headlines]),

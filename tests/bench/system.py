@@ -21,9 +21,10 @@ CONTROL, WITHOUT_NOPS, ALL = "Only PTI", "All layers but the NOPs", "All layers"
 
 SERVE = f"mkdir /mnt/www; head -c {SIZE_KIB << 10} /dev/urandom >/mnt/www/page; sync; httpd -h /mnt/www"
 REQUEST = f"wget -q -O /dev/null {f'http://{CLIENT}/page ' * REQUESTS}"
-PACK = (
-    f"mkdir /tmp/t; cd /tmp/t; head -c {FILES * SIZE_KIB << 10} /dev/urandom | split -b {SIZE_KIB}k; tar -cf /t.tar ."
-)
+PACK = f"""
+mkdir /tmp/t; cd /tmp/t; for name in $(seq {FILES}); do head -c {SIZE_KIB << 10} /dev/urandom >$name; done
+tar -cf /t.tar .
+"""
 FILE_WORK = """
 mkdir /mnt/t; tar -C /mnt/t -xf /t.tar; sync; echo 3 >/proc/sys/vm/drop_caches
 cat /mnt/t/* >/dev/null; rm -r /mnt/t; sync
@@ -72,7 +73,7 @@ def measure(setting: str) -> Counts:
             desktop.start(app)
             if "PTI" not in app.run("cat /sys/devices/system/cpu/vulnerabilities/meltdown"):
                 raise LabError("the guest runs without PTI")
-            app.run(f"{SERVE}; {PACK}")
+            app.run(SERVE + PACK)
             return count(app)
 
 
@@ -83,8 +84,9 @@ def cost(workload: str, setting: str) -> float:
 def main() -> None:
     control, without_nops, _ = map(measure, (CONTROL, WITHOUT_NOPS, ALL))
     print("\nInstructions in the three domains, on Bochs, an emulator.\n")
-    print(f"| | {CONTROL} | {WITHOUT_NOPS} | {' | '.join(DOMAINS)} | The NOPs |\n|---|{'--:|' * 6}")
+    print(f"| | {CONTROL} | {WITHOUT_NOPS} | Points in {' | in '.join(DOMAINS)} | The NOPs |\n|---|{'--:|' * 6}")
     for workload, counts in control.items():
-        shares = " | ".join(f"{without_nops[workload][name] / counts[name] - 1:+.1%}" for name in DOMAINS)
+        whole = sum(counts.values())
+        shares = " | ".join(f"{100 * (without_nops[workload][name] - counts[name]) / whole:.1f}" for name in DOMAINS)
         rest, total = cost(workload, WITHOUT_NOPS), cost(workload, ALL)
-        print(f"| {workload} | {sum(counts.values()):,} | {rest:+.1%} | {shares} | {total - rest:+.1%} |")
+        print(f"| {workload} | {whole:,} | {rest:+.1%} | {shares} | {total - rest:+.1%} |")
