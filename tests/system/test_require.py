@@ -8,6 +8,7 @@ import pytest
 from probing import STOCK_TEXT, address_of
 from surveying import UNPROTECTED
 from xenveil_lab import BUILD, Guest, make_initrd
+from xenveil_lab.common import EMULATED_QEMU
 
 
 class TestOnStockXen:
@@ -48,7 +49,7 @@ class TestOnStockXen:
 @pytest.mark.parametrize(("args", "boots"), [("xenveil.require=kaslr", True), ("nokaslr xenveil.require=kaslr", False)])
 def test_kernel_is_an_ordinary_bzimage(tmp_path, args, boots):
     command = [
-        *"qemu-system-x86_64 -m 256 -nographic -no-reboot -nic none -monitor none".split(),
+        *f"{EMULATED_QEMU} -m 256 -nographic -no-reboot -nic none -monitor none".split(),
         *("-kernel", BUILD / "guest/vmlinuz", "-initrd", make_initrd(tmp_path / "initrd")),
         *("-append", f"console=ttyS0 panic=-1 rdinit=/bin/poweroff {args} -- -f"),
     ]

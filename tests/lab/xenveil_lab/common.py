@@ -14,6 +14,8 @@ BUSYBOX = BUILD / "lab/busybox/bin/busybox"
 
 # mke2fs is in sbin, which ordinary users do not have on their PATH.
 TOOL_PATH = f"{os.environ.get('PATH', '')}:/usr/bin:/bin:/usr/sbin:/sbin"
+# QEMU 7.2's cmpxchg16b can leave an operand of an earlier instruction in the flags.
+EMULATED_QEMU = "qemu-system-x86_64 -global x86_64-cpu.cx16=off"
 
 
 class LabError(Exception):

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .common import BUILD, LabError, built, tool
+from .common import BUILD, EMULATED_QEMU, LabError, built, tool
 from .dom0_disk import ROOT_LABEL
 from .initrd import Kernel, make_initrd
 
@@ -107,13 +107,13 @@ class Machine:
 
     def _qemu(self, scratch: Path, control_tty: str) -> list[str]:
         # QEMU's MWAIT faults in Xen's idle loop, its XSAVEC makes Linux warn, and its SMAP trips PV dom0.
-        accel, cpu, quirks = (
-            ("kvm", "host", "")
+        qemu, accel, cpu, quirks = (
+            ("qemu-system-x86_64", "kvm", "host", "")
             if self.host == "kvm"
-            else ("tcg,thread=single", "EPYC,-rdtscp,-monitor,-xsavec", "smap=hvm")
+            else (EMULATED_QEMU, "tcg,thread=single", "EPYC,-rdtscp,-monitor,-xsavec", "smap=hvm")
         )
         return [
-            *f"qemu-system-x86_64 -accel {accel} -cpu {cpu} -smp {self.cpus} -m {MEMORY_MB}".split(),
+            *f"{qemu} -accel {accel} -cpu {cpu} -smp {self.cpus} -m {MEMORY_MB}".split(),
             *"-display none -monitor none -nic none -no-reboot -serial file:console.log".split(),
             *f"-chardev serial,id=control,path={control_tty} -serial chardev:control".split(),
             *"-drive file=dom0.img,format=raw,index=0,cache=unsafe".split(),

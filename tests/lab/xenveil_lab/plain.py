@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from .agent import Agent
-from .common import TOOL_PATH, LabError, printable
+from .common import EMULATED_QEMU, TOOL_PATH, LabError, printable
 from .host import die_with_parent
 
 
@@ -22,7 +22,7 @@ class PlainGuest(Agent):
         self.name = kernel.name
         self._console = bytearray()
         self._command = [
-            *f"qemu-system-x86_64 -cpu qemu64,+rdrand -m {memory} -display none -monitor none -nic none".split(),
+            *f"{EMULATED_QEMU} -cpu qemu64,+rdrand -m {memory} -display none -monitor none -nic none".split(),
             *("-no-reboot", "-serial", "stdio", "-kernel", str(kernel), "-initrd", str(initrd)),
             *("-append", f"console=ttyS0 quiet panic=-1 {args}"),
             *options,
