@@ -70,9 +70,15 @@ def needs(own: Options) -> Options:
     return found
 
 
+def local_version(own: Options) -> Options:
+    """The release names the packages and the modules' folder, which must not pass for a distribution's."""
+    suffix = own.get("CONFIG_LOCALVERSION", "").strip('"')
+    return {} if "xenveil" in suffix else {"CONFIG_LOCALVERSION": f'"{suffix}-xenveil"'}
+
+
 def merge(path: Path) -> None:
     own = read(path)
-    needed = needs(own)
+    needed = needs(own) | local_version(own)
     for name, value in needed.items():
         if own.get(name, value) != value:
             print(f"note: xenveil changes {name} from {own[name]} to {value}", file=sys.stderr)

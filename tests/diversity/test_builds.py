@@ -9,7 +9,7 @@ import pytest
 from bench import census, survival
 from bench.subjects import small_kernel
 from probing import SELFTESTS, run_selftests
-from xenveil_lab import PlainGuest, make_initrd
+from xenveil_lab import LabError, PlainGuest, make_initrd
 from xenveil_lab.common import CACHE
 
 
@@ -45,6 +45,13 @@ def test_same_seed_gives_the_same_image(tmp_path):
         (folder / "vmlinuz").read_bytes() for folder in (small_kernel("default", 1), again, small_kernel("default", 2))
     ]
     assert [image == images[0] for image in images] == [True, True, False]
+
+
+@pytest.mark.long
+def test_kernel_without_the_plugin_stops_if_diversity_is_required(tmp_path):
+    guest = PlainGuest(small_kernel("plain", 1) / "vmlinuz", make_initrd(tmp_path / "i"), "xenveil.require=diversity")
+    with pytest.raises(LabError, match="diversity is required but not in force"), guest:
+        pass
 
 
 def own_test_results(kernel, scratch):

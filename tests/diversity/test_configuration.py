@@ -37,6 +37,13 @@ def test_layers_are_laid_over_it_and_each_change_is_named(merge):
     ]
 
 
+@pytest.mark.parametrize(
+    ("own", "merged"), [('""', '"-xenveil"'), ('"-cloud"', '"-cloud-xenveil"'), ('"-xenveil2"', '"-xenveil2"')]
+)
+def test_release_is_marked_as_ours(merge, own, merged):
+    assert f"CONFIG_LOCALVERSION={merged}\n" in merge(f"CONFIG_LOCALVERSION={own}\n").stdout
+
+
 def test_a_layer_goes_off_only_by_its_own_line(merge):
     merged = merge(f"{OWN}CONFIG_XENVEIL_KHIDE=n\n").stdout
     assert ("# CONFIG_XENVEIL_KHIDE is not set" in merged, "CONFIG_XEN=y" in merged) == (True, False)
