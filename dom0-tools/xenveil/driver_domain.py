@@ -70,6 +70,8 @@ def _cmdline(options: Options) -> Iterator[str]:
     if options.period_ms:
         yield f"adelie.period_ms={options.period_ms}"
     yield from (switch for layer, switch in SWITCHES.items() if layer not in options.layers)
+    if "flare" in options.layers and "lazarus" not in options.layers:
+        yield "pti=off"
 
 
 def _config(options: Options, stem: Path) -> Iterator[str]:

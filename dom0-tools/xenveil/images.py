@@ -42,6 +42,7 @@ def _with_busybox(*folders: str) -> Initramfs:
     for applet in output_of(busybox, "--list").split():
         image.link(f"/usr/bin/{applet}", "busybox")
     image.program("/usr/bin/busybox", busybox)
+    image.file("/usr/bin/load-module", _script("load-module"), 0o755)
     return image
 
 

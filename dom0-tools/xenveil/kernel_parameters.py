@@ -50,6 +50,12 @@ class KernelParameters:
                 meant = closest(layer, LAYERS)
                 remedy = f'did you mean "{meant}"?' if meant else f"choose from {', '.join(LAYERS)}"
                 self._error(f"{REQUIRE}= names {quoted(layer)}, which is no layer, so the guest powers off; {remedy}")
+        if "flare" in self.required and self.switch_against("lazarus") and not self._pti_is_off():
+            remedy = "add pti=off, or turn lazarus on"
+            self._findings.warning(f"flare alone hides nothing on a CPU that has PTI on; {remedy}", self._line)
+
+    def _pti_is_off(self) -> bool:
+        return bool(self.values("nopti")) or "off" in (*self.values("pti")[-1:], *self.values("mitigations")[-1:])
 
     def _error(self, message: str) -> None:
         self._findings.error(message, self._line)

@@ -42,6 +42,14 @@ def _member(path: Path) -> Member:
     return Member(path, config, next(mistakes, None))
 
 
+def _configs_in(folder: Path) -> list[Path]:
+    # Not glob(), to which a folder that is closed looks empty.
+    try:
+        return sorted(path for path in folder.iterdir() if path.suffix == ".cfg")
+    except OSError as error:
+        raise XenveilError(f"cannot read the folder {str(folder)!r}: {error.strerror}; use sudo") from None
+
+
 class Sequencer:
     """What goes wrong with one guest is kept in failures, and holds up only those that depend on it."""
 
@@ -49,7 +57,10 @@ class Sequencer:
         self.failures: list[str] = []
         self._timeout = timeout
         self._members: dict[str, Member] = {}
-        configs = [each for path in paths for each in (sorted(path.glob("*.cfg")) if path.is_dir() else [path])]
+        # Unlike Path's, this says no to a name that is too long or inside a closed folder.
+        found = {path: _configs_in(path) if os.path.isdir(path) else [path] for path in paths}  # noqa: PTH112
+        self._notes = [f"{folder} has no *.cfg." for folder, inside in found.items() if not inside]
+        configs = [each for inside in found.values() for each in inside]
         if len(configs) > MAX_GUESTS:
             raise XenveilError(f"there are over {MAX_GUESTS:,} configs; name fewer")
         for path in dict.fromkeys(map(Path, map(os.path.abspath, configs))):
@@ -120,6 +131,7 @@ class Sequencer:
             raise
 
     def start(self) -> Iterator[str]:
+        yield from self._notes
         running = []
         for name in self.order():
             try:
@@ -177,6 +189,7 @@ class Sequencer:
             yield f"Destroyed {guest.name}."
 
     def stop(self, force: bool) -> Iterator[str]:
+        yield from self._notes
         for name in reversed(self.order()):
             try:
                 if guest := domains.named(name):

@@ -4,10 +4,12 @@
 import gzip
 import json
 import lzma
+import os
 import random
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -70,6 +72,16 @@ def test_options_reach_the_config(tmp_path):
     ]
     assert config["cmdline"].endswith("require=kaslr,diversity,lazarus,adelie adelie.period_ms=5 flare=off")
     assert "tun" in drivers(tmp_path / "lan.initrd")
+
+
+@pytest.mark.parametrize(("without", "ending"), [("lazarus", " lazarus=off pti=off"), ("lazarus,flare", " flare=off")])
+def test_pti_goes_off_only_for_flare_alone(tmp_path, without, ending):
+    make("net", tmp_path, "--without", without)
+    config = tmp_path / "net.cfg"
+    assert keys(config)["cmdline"].endswith(ending)
+    assert "pti=off" not in xenveil("check", config).stdout
+    config.write_text(config.read_text().replace(" pti=off", ""))
+    assert ("add pti=off" in xenveil("check", config).stdout) == (without == "lazarus")
 
 
 def test_edited_config_survives_a_new_image(tmp_path):
@@ -167,6 +179,23 @@ def test_cycle_and_unreadable_config_hold_up_only_themselves(tmp_path):
     guests = sequence.Sequencer([tmp_path], 1)
     assert ["CRLF" in failure for failure in guests.failures] == [True]
     assert sorted(guests.order()) == ["a", "b", "other", "own"]
+
+
+def test_folder_without_a_config_says_so(tmp_path):
+    (tmp_path / "app.conf").touch()
+    guests = sequence.Sequencer([tmp_path], 1)
+    assert list(guests.start()) == list(guests.stop(False)) == [f"{tmp_path} has no *.cfg."]
+
+
+def test_closed_folder_is_not_taken_for_an_empty_one(tmp_path):
+    (tmp_path / "closed").mkdir(0)
+    script = "import pathlib, xenveil.sequence as s; s.Sequencer([pathlib.Path('closed')], 1)"
+    unprivileged = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+    environment = {**os.environ, "PYTHONPATH": str(BUILD / "bin/xenveil")}
+    done = subprocess.run(
+        [*unprivileged, sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True
+    )
+    assert b"cannot read the folder 'closed': Permission denied; use sudo" in done.stderr
 
 
 def test_guests_initrd_has_its_drivers_and_nothing_of_this_machines(tmp_path):

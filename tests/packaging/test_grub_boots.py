@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from debian_dom0 import INSTALL, UUID, Chroot
-from xenveil_lab import BUILD, Kernel, make_initrd
-from xenveil_lab.common import tool
-from xenveil_lab.initrd import DISK_DRIVERS
+from xenveil_lab import BUILD, make_initrd
+from xenveil_lab.common import EMULATED_QEMU, tool
+from xenveil_lab.dom0_disk import add_busybox
 
 pytestmark = pytest.mark.long
 
@@ -22,7 +22,7 @@ ROOT_SIZE = 4096 * MIB
 # The machine is the lab's amd host, and so are the ways around QEMU's faults. Its clock counts instructions, or
 # systemd's timeouts would depend on how fast the emulator runs.
 QEMU = (
-    "qemu-system-x86_64 -accel tcg,thread=single -cpu EPYC,-rdtscp,-monitor,-xsavec -m 2560 -display none "
+    f"{EMULATED_QEMU} -accel tcg,thread=single -cpu EPYC,-rdtscp,-monitor,-xsavec -m 2560 -display none "
     "-monitor none -nic none -no-reboot -icount shift=0 -drive file=disk.img,format=raw,cache=unsafe"
 )
 GRUB_SETTINGS = """
@@ -31,6 +31,7 @@ GRUB_TERMINAL=console
 GRUB_CMDLINE_XEN="console=com1 com1=115200 dom0_mem=1G,max:1G bootscrub=0 spec-ctrl=no,eager-fpu xpti=0 smap=hvm"
 GRUB_CMDLINE_LINUX="console=hvc0 mitigations=off"
 """
+APP_INITTAB = "::sysinit:/bin/sh -c 'dmesg | grep bounce.buffer; ip link show eth0; echo app-is-up'\n"
 FILES = {
     "etc/fstab": "/dev/sda1 / ext4 defaults 0 0\n",
     "etc/default/xen": 'XENCONSOLED_ARGS="--log=guest --log-dir=/var/log/xen/console"\n',
@@ -67,10 +68,11 @@ def prepare(dom0):
     for path in Path(__file__).with_name("dom0-steps"), BUILD / "guest/vmlinuz":
         shutil.copy(path, dom0.root / "root")
     pack_guest(dom0.root / "guest", dom0.root / "root/guest.tar")
-    dom0.run(f"{INSTALL}; mkdir -p /var/log/xen/console /var/lib/xenveil")
+    dom0.run(f"{INSTALL}; mkdir -p /var/log/xen/console")
     dom0.run("systemctl enable steps; systemctl mask getty.target e2scrub_reap timers.target")
     make_initrd(dom0.root / "root/initrd")
-    make_initrd(dom0.root / "var/lib/xenveil/app.initrd", Kernel().drivers("xen-netfront", *DISK_DRIVERS))
+    add_busybox(dom0.root / "root/app")
+    (dom0.root / "root/app/etc/inittab").write_text(APP_INITTAB)
     # libvirt's QEMU driver stops the daemon unless its user exists.
     dom0.run("echo libvirt-qemu:x:900:900::/:/bin/false >>/etc/passwd; echo libvirt-qemu:x:900: >>/etc/group")
     # Its Xen driver stops it unless some CPU model fits, and QEMU's has no VME.
@@ -128,6 +130,7 @@ def test_guest_from_xen_tools_boots_and_passes_the_audit(step):
 
 def test_guests_and_their_driver_domains_come_back_after_a_reboot(step):
     assert "Started app." in step("driver-domains")
+    assert re.search("bounce buffer: enabled.*eth0", step("app"), re.S)
     domains = {domain["name"]: domain for domain in json.loads(step("back"))["domains"]}
     assert domains.keys() == {"app", "net", "storage", "work"}
     for domain in domains.values():

@@ -49,7 +49,8 @@ def test_debian_boots_with_systemd(boot_host, tmp_path):
         guest = Guest(
             host,
             "debian",
-            args="root=/dev/xvda rw xenveil.require=kaslr,fgkaslr,diversity,khide,lazarus,flare,adelie",
+            args='root=/dev/xvda rw xen-blkfront.trusted=0 "xen_blkfront.max_queues=1" a="b xen_blkfront.trusted=1"'
+            " xenveil.require=kaslr,fgkaslr,diversity,khide,lazarus,flare,adelie",
             memory=256,
             ramdisk="/lab/initrd",
             disk=["/dev/lab-disk,raw,xvda,rw"],
@@ -59,6 +60,7 @@ def test_debian_boots_with_systemd(boot_host, tmp_path):
         )
         with guest:
             assert guest.run("systemctl is-system-running --wait || systemctl --failed") == "running"
+            assert guest.run("cd /sys/module/xen_blkfront/parameters; echo $(cat trusted max_queues); cd /") == "N 1"
             guest.run("modprobe veth; ip link add left type veth peer name right")
             guest.run("ip address add 192.0.2.2/24 dev enX0; ip link set enX0 up")
             assert "1 packets received" in host.run("ping -c 1 -w 20 192.0.2.2")
