@@ -35,7 +35,7 @@ _xenveil() {
     elif [[ ! $kind && $word == -* ]]; then
         kind="words ${table["$command options"]-}"
     elif [[ ! $kind ]]; then
-        kind=${table["$command $operands"]-}
+        kind=${table["$command $operands"]-${table["$command more"]-}}
     fi
 
     case $kind in

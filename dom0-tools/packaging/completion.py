@@ -27,6 +27,7 @@ def _entries() -> Iterator[tuple[str, str]]:
         yield f"{command.name} options", " ".join([*flags, "--help"])
         yield from ((f"{command.name} {flag}", _kind(option)) for flag, option in flags.items() if option.nargs != 0)
         yield from ((f"{command.name} {place}", _kind(operand)) for place, operand in enumerate(command.operands))
+        yield from ((f"{command.name} more", _kind(each)) for each in command.operands if each.nargs in ("+", "*"))
 
 
 def render() -> str:

@@ -41,7 +41,9 @@ def _security_updates(host: Host) -> Iterator[str]:
 
 
 def _stale_libxl(host: Host) -> Iterator[str]:
-    current = host.libxl and f"/{host.libxl.resolve().relative_to(host.root)}"
+    if not host.libxl:
+        return
+    current = f"/{host.libxl.resolve().relative_to(host.root)}"
     for process in sorted(host.root.glob("proc/[0-9]*")):
         name = host.read(f"proc/{process.name}/comm")
         if name in LIBVIRT_DAEMONS:

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """What xl makes of a config's keys, as far as it bears on the protection."""
 
+import os
 import re
 
 from . import LAYERS, xl_devices, xl_syntax
@@ -19,6 +20,8 @@ from .guest_config import (
 from .xl_keys import XL_KEYS
 
 KNOWN_KEYS = XL_KEYS | set(OWN_KEYS)
+# So that xl-NAME.log.10 is a file's name.
+MAX_NAME = 245
 # As strtol() reads it, with base 0.
 NUMBER = re.compile(r"\s*([+-]?)(?:0[xX]0*([0-9a-fA-F]{1,16})|0+([0-7]{0,22})|([1-9][0-9]{0,18}))", re.A)
 ALTP2M_MODES = ("disabled", "mixed", "external", "limited")
@@ -183,6 +186,9 @@ class _Reader:
         kind, name = self._type(), self._text("name")
         if not name:
             self._findings.error('xl refuses a guest without a name; add name = "..."')
+        elif "/" in name.value or len(os.fsencode(name.value)) > MAX_NAME:
+            remedy = f'use at most {MAX_NAME} bytes, and no "/"'
+            self._findings.error(f"xl makes the domain, and then fails to name its log after it; {remedy}", name.line)
         kernel, loader = self._text("kernel"), self._text("bootloader")
         if kind != "hvm" and (firmware := self._text("firmware")):
             if kernel:

@@ -128,6 +128,7 @@ FAULTY = [
     (xl("kaslr =", "kalsr ="), 6, '"kalsr"', 'mean "kaslr"'),
     (xl("khide =", "k_hide ="), 7, '"k_hide"', 'mean "khide"'),
     (xl("khide =", "xenveil.khide ="), 7, '"xenveil.khide"', 'mean "khide"'),
+    *((xl('"work"', f'"{name}"'), 1, "its log", '245 bytes, and no "/"') for name in ("a/b", "\u00e4" * 123)),
     (xl("memory", "memroy"), 5, '"memroy"', 'mean "memory"'),
     *(
         (XL + f'vif = ["mac=00:16:3e:00:00:01, {part}"]\n', 8, "in vif", '"backend=VALUE"')

@@ -2,6 +2,7 @@
 """xenveil doctor names what keeps a host from running a layer, and the remedy."""
 
 import json
+import shutil
 
 import pytest
 
@@ -94,6 +95,12 @@ def test_warning(make_host, name, healthy, faulty):
     assert doctor.collect(None, make_host(files=healthy))["warnings"] == []
     report = doctor.collect(None, make_host(files=faulty))
     assert (report["ok"], [warning["name"] for warning in report["warnings"]]) == (True, [name])
+
+
+def test_libvirt_is_not_called_stale_without_xen(make_host):
+    host = make_host(files=libvirtd("x86_64-linux-gnu", ""))
+    shutil.rmtree(host.root / "sys/hypervisor")
+    assert doctor.collect(None, host)["warnings"] == []
 
 
 def test_readable_kernel(make_host):

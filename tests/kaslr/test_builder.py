@@ -122,6 +122,20 @@ def test_status_treats_names_as_text(host):
     assert host.attempt("xenveil").status == 2
 
 
+def test_name_is_no_path_to_the_layout_history(host):
+    name = '../a/"b'
+    config = f"name = '{name}'\ntype = 'pvh'\nkernel = 'vmlinuz'\nmemory = 96\nkaslr = 'base'\n"
+    host.put("slash.cfg", config.encode())
+    # Without xl's monitor, which takes the name for its log's path and fails, on stock Xen too.
+    host.run("xl create -q -e -p slash.cfg")
+    (domain,) = json.loads(host.run(f"xenveil status --json '{name}'"))["domains"]
+    host.run(f"xl destroy {domain['id']}")
+    assert (domain["name"], domain["layers"]["kaslr"]["active"]) == (name, True)
+    assert host.run("find /var/lib/xenveil -name '*b.jsonl'").split() == [
+        "/var/lib/xenveil/layouts/%2E%2E%2Fa%2F%22b.jsonl"
+    ]
+
+
 class TestRandomizedGuest:
     @pytest.fixture(scope="class")
     def guest(self, host):

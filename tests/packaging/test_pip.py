@@ -111,6 +111,7 @@ w $(touch ran)                               2   160     1     -b----       1.0
         ("audit --expect kaslr --json w", ["work", r"w\ \$\(touch\ ran\)"]),
         ("symbolize work ", ["compopt -o default"]),
         ("status work ", []),
+        ("start a.cfg b.cfg ", ["compopt -o default"]),
         ("$(touch${IFS}ran) -x ", []),
     ],
 )
