@@ -21,7 +21,8 @@ MITIGATIONS = {
     "lfence": ("qemu64", "spectre_v2=retpoline,lfence", "LFENCE", False),
     "its": ("Skylake-Client", "retbleed=off indirect_target_selection=force", "Aligned branch/return thunks", False),
     "retbleed": ("EPYC,-xsavec", "preempt=full", "untrained return thunk", True),
-    "call-depth": ("Skylake-Client", "spectre_v2=retpoline retbleed=stuff", "Stuffing", True),
+    # Linux's stand-in for cmpxchg16b answers in a flag, which this mitigation's return thunk overwrites.
+    "call-depth": ("Skylake-Client,+cx16", "spectre_v2=retpoline retbleed=stuff", "Stuffing", True),
 }
 CALLS = "123456789 55 1 12 6 on the stack"
 FIXUPS = "7 -14 -14 100 1"
