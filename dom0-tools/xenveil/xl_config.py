@@ -162,6 +162,8 @@ class _Reader:
         cards, disks = self._strings("vif"), self._strings("disk")
         for card in cards:
             xl_devices.check_vif(card, self._findings)
+        for disk in disks:
+            xl_devices.check_disk(disk, self._findings)
         return [name for spec in cards + disks if (name := xl_devices.backend(spec.value))]
 
     def _memory_mb(self) -> int:

@@ -1,19 +1,19 @@
 # SPDX-License-Identifier: MIT
-"""The text of an xl config's disks and network cards, as far as it decides which domain serves them."""
+"""The text of an xl config's disks and network cards, as far as it decides who serves them, and on what trust."""
 
 import re
 
 from .guest_config import Findings, Text, closest, quoted
 
 VIF_KEYS = "type mac bridge netdev gatewaydev ip script backend vifname model rate forwarddev accel devid mtu".split()
-VIF_WORDS = ("trusted", "untrusted")
+TRUST_WORDS = ("trusted", "untrusted")
 
 
 def check_vif(spec: Text, findings: Findings) -> None:
     """xl goes on without a part that it does not know, and a card without a backend lands on dom0's bridge."""
     for part in filter(None, (each.lstrip(" ") for each in spec.value.split(","))):
         key, has_value, _ = part.partition("=")
-        if part in VIF_WORDS or (has_value and (key in VIF_KEYS or key.startswith("colo_"))):
+        if part in TRUST_WORDS or (has_value and (key in VIF_KEYS or key.startswith("colo_"))):
             continue
         problem = f"xl ignores {quoted(part)} in vif"
         if meant := closest(key.strip(), VIF_KEYS):
@@ -22,7 +22,19 @@ def check_vif(spec: Text, findings: Findings) -> None:
             findings.warning(f"{problem}; remove it, or write it as KEY=VALUE", spec.line)
 
 
-def backend(spec: str) -> str | None:
+def _before_target(spec: str) -> str:
     """A disk's target= takes the rest of its text."""
-    names = re.findall(r"(?:^|,)\s*backend=([^,]+)", re.split(r"(?:^|,)\s*target=", spec)[0])
+    return re.split(r"(?:^|,)\s*target=", spec)[0]
+
+
+def check_disk(spec: Text, findings: Findings) -> None:
+    """Xen 4.17's manual has these words, but the generated lexer that it ships is older."""
+    for part in map(str.lstrip, _before_target(spec.value).split(",")):
+        if part in TRUST_WORDS:
+            remedy = "remove it; xen_blkfront.trusted=0 in cmdline distrusts every disk's backend"
+            findings.error(f"xl of Xen 4.17 does not know {quoted(part)} in disk; {remedy}", spec.line)
+
+
+def backend(spec: str) -> str | None:
+    names = re.findall(r"(?:^|,)\s*backend=([^,]+)", _before_target(spec))
     return names[-1] if names else None

@@ -134,6 +134,10 @@ FAULTY = [
         (XL + f'vif = ["mac=00:16:3e:00:00:01, {part}"]\n', 8, "in vif", '"backend=VALUE"')
         for part in ("bakend=net", "backend = net", "Backend=net", "backend")
     ),
+    *(
+        (XL + f'disk = ["{spec}"]\n', 8, 'trusted" in disk', "xen_blkfront.trusted=0")
+        for spec in ("untrusted,vdev=xvda,target=/a", "/a,raw,xvda,rw, trusted")
+    ),
     (XL + "fgkaslr = 1\n", 8, '"fgkaslr"', 'kaslr = "function"'),
     (XL + "lazarus = 1\n", 8, '"lazarus"', "xenveil.require= in cmdline"),
     (xl('"function"', '"Function"'), 6, '"Function"', '"base" or "off"'),

@@ -15,7 +15,7 @@ from xenveil.guest_config import ConfigError
 from xenveil.xl_config import to_number
 from xenveil.xl_keys import XL_KEYS
 from xenveil_lab import BUILD
-from xenveil_lab.common import CACHE
+from xenveil_lab.common import CACHE, TOP
 
 KEYS = ("a", "b.c_1", "kaslr")
 # Whatever an editor or a slip might leave, and every corner of the lexer.
@@ -75,6 +75,14 @@ class Libxlutil:
         self.library.xlu_cfg_destroy(config)
         return result
 
+    def takes_disk(self, spec):
+        config = c_void_p(self.library.xlu_cfg_init(self.report, b"test"))
+        # More than a libxl_device_disk needs.
+        disk = ctypes.create_string_buffer(4096)
+        refused = self.library.xlu_disk_parse(config, 1, byref(c_char_p(spec.encode())), disk)
+        self.library.xlu_cfg_destroy(config)
+        return not refused
+
 
 def ours(data):
     try:
@@ -120,6 +128,18 @@ def test_same_values_and_same_refusals_as_libxlutil(long):
 @pytest.mark.parametrize("data", [b"a = 1 # c", b"a = 1\r\n", b"\xef\xbb\xbfa = 1\n", b"a = b\n", b"A = 1\n"])
 def test_what_looks_harmless_is_refused_by_both(data):
     assert (Libxlutil().read(data), ours(data)) == (None, None)
+
+
+@pytest.mark.parametrize(("word", "known"), [("discard", True), ("trusted", False), ("untrusted", False)])
+def test_disks_have_no_word_for_trust(word, known):
+    assert Libxlutil().takes_disk(f"{word},vdev=xvda,target=/a") == known
+
+
+def test_xl_takes_the_disks_of_our_examples():
+    pages = TOP / "README.md", *TOP.glob("docs/*.md"), *TOP.glob("driver-domain/example/*.cfg")
+    specs = [spec for page in pages for spec in re.findall(r'(?m)^disk = \["(.*?)"', page.read_text())]
+    assert len(specs) >= 3
+    assert [spec for spec in specs if not Libxlutil().takes_disk(spec)] == []
 
 
 def test_keys_are_those_in_the_source_of_xl():
