@@ -11,6 +11,8 @@ from probing import NOP, PROBES, assert_healthy, audit, read_function
 from xenveil import LAYERS
 from xenveil_lab import Kernel
 
+pytestmark = pytest.mark.long
+
 HIDDEN_WORD = f"{int.from_bytes(NOP * 8):x}"
 FUNCTIONS = {
     "front": ("blkif_interrupt", "xennet_start_xmit", "ext4_lookup", "fuse_dev_read"),

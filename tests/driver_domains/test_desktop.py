@@ -81,6 +81,7 @@ def running(host):
     return set(host.run("xl list | tail -n +3 | cut -d ' ' -f 1").split())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("settings", "complaint"),
     [
@@ -108,18 +109,21 @@ def test_backends_words_stay_text(app):
     app.host.run(f"xenstore-rm {backend}/hotplug-error")
 
 
+@pytest.mark.long
 def test_success_of_xens_own_script_without_a_device_is_an_error(app):
     key = app.host.run(f"xenstore-read /libxl/{app.domid}/device/vbd/51712/backend").strip() + "/physical-device"
     hidden = f"was=$(xenstore-read {key}); xenstore-rm {key}; xenveil status app; xenstore-write {key} $was"
     assert "ERROR: the backend has no /dev/xvda" in app.host.run(hidden)
 
 
+@pytest.mark.long
 def test_driver_domain_is_not_stopped_under_its_client(desktop, app):
     result = app.host.attempt(f"xenveil stop {desktop.folder}/net.cfg")
     assert (result.status, "app still uses it" in result.output) == (1, True)
     assert "net" in running(app.host)
 
 
+@pytest.mark.long
 def test_client_that_does_not_power_off_is_destroyed_only_by_force(desktop, app):
     deaf = desktop.client(app.host, "deaf", disk=[])
     app.host.run(f"mv {desktop.folder}/deaf.cfg /lab")
@@ -130,6 +134,7 @@ def test_client_that_does_not_power_off_is_destroyed_only_by_force(desktop, app)
     assert "deaf" not in running(app.host)
 
 
+@pytest.mark.long
 def test_idle_client_goes_on_after_a_save_and_restore(desktop, app):
     app.host.run("xl destroy net; xl destroy storage")
     assert [device["state"] for device in devices(app).values()] == ["gone", "gone"]

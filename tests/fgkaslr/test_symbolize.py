@@ -68,6 +68,7 @@ def test_seed_is_only_in_root_only_records(host, guest):
     assert host.run("stat -c %a:%u /var/lib/xenveil/layouts /var/lib/xenveil/layouts/*") == "700:0\n600:0\n"
 
 
+@pytest.mark.long
 def test_after_migration(host, guest, boots):
     host.run(f"xl migrate -s '' {guest.domid} 'xl migrate-receive' 2>&1")
     guest.find()
@@ -87,6 +88,7 @@ def test_after_a_crash_and_a_reboot(host, guest, boots):
     assert_resolved(symbolize(host, f"{boots[0]}{offset}\n"), -1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kernel", DEBIAN)
 def test_distribution_kernel_after_it_is_gone(host, kernel):
     with Guest(host, kernel, kernel, kaslr="base", memory=256) as guest:

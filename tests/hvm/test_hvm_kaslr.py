@@ -109,6 +109,7 @@ class TestShuffledGuest:
         assert LINKED_ORDER != first != order_of(guest) != LINKED_ORDER
 
 
+@pytest.mark.long
 class TestWithBaseAlone:
     @pytest.fixture(scope="class")
     def guest(self, host, long):

@@ -13,6 +13,8 @@ from xenveil import LAYERS
 from xenveil_lab import HvmGuest, Kernel, make_initrd
 from xenveil_lab.common import tool
 
+pytestmark = pytest.mark.long
+
 DRIVER_FUNCTION = "e1000_xmit_frame"
 # Wired to each other and to nothing else.
 CARDS = [
@@ -94,7 +96,6 @@ class TestWithEveryLayer:
         assert [layer["active"] for layer in guest.layers().values()] == [True] * len(LAYERS)
         assert audit(guest, "--expect kaslr,fgkaslr,khide,lazarus,flare,adelie")["failed"] == []
 
-    @pytest.mark.long
     def test_save_and_restore(self, host, guest):
         guest.xl("save", "cards.saved")
         host.run("xl restore cards.saved; rm cards.saved")
@@ -103,14 +104,12 @@ class TestWithEveryLayer:
         assert_carries_data(guest)
 
 
-@pytest.mark.long
 def test_khide_alone_brings_a_base_and_works_beside_a_display(host):
     with HvmGuest(host, "display", args="xenveil.require=kaslr,khide", khide=1, vga="stdvga", vnc=1) as guest:
         assert read_function(guest) == NOP * 64
         assert [guest.layers()["kaslr"][key] for key in ("requested", "active")] == [False, True]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("khide", [0, 1], ids=["control", "khide"])
 def test_kernel_from_its_own_disk(host, khide):
     with HvmGuest(host, "disk", khide=khide, **own_disk("xenveil")) as guest:
@@ -118,7 +117,6 @@ def test_kernel_from_its_own_disk(host, khide):
         assert audit(guest, "--expect kaslr,khide")["failed"] == ([] if khide else ["khide"])
 
 
-@pytest.mark.long
 def test_guest_from_its_own_disk_that_has_not_sealed_is_stopped(host):
     host.run("xl set-parameters khide-deadline=5")
     guest = HvmGuest(host, "unsealed", khide=1, on_crash="restart", **own_disk("debian-6.1"))

@@ -178,6 +178,7 @@ class TestRandomizedGuest:
         assert (address_of(guest, "_stext"), guest.layers()) == (text, before)
 
 
+@pytest.mark.long
 def test_restore_cannot_add_kaslr(host):
     with Guest(host, "plain") as guest:
         guest.xl("save", "plain.saved")
@@ -185,6 +186,7 @@ def test_restore_cannot_add_kaslr(host):
     assert_refused(guest, "saved without kaslr", "restore it without that key", result=result)
 
 
+@pytest.mark.long
 def test_restore_cannot_add_shuffling(host):
     guest = Guest(host, "slid", kaslr="base")
     with guest:

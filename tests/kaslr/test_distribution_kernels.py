@@ -12,7 +12,7 @@ KERNELS = ("debian-6.1", "debian-6.12")
 DISK = ["/lab/disk.img,raw,xvda,rw"]
 
 
-@pytest.fixture(scope="module", params=["amd", "intel"])
+@pytest.fixture(scope="module", params=["amd", pytest.param("intel", marks=pytest.mark.long)])
 def host(request, boot_host, tmp_path_factory):
     folder = tmp_path_factory.mktemp("disk")
     (folder / "root").mkdir()
@@ -32,7 +32,7 @@ def assert_random(layout):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_base_mode_boots_to_a_new_layout_each_time(host, kernel, long):
-    reboots = 2 if long else int(host.machine.host == "amd")
+    reboots = 2 if long else int(kernel == KERNELS[0])
     with Guest(host, kernel, kernel, kaslr="base", memory=256, disk=DISK) as guest:
         layouts = [layout_of(guest)]
         assert guest.run("cat /sys/hypervisor/guest_type") == "PVH"

@@ -6,6 +6,8 @@ import pytest
 from probing import STOCK_TEXT, layout_of
 from xenveil_lab import Guest
 
+pytestmark = pytest.mark.long
+
 KERNELS = ("debian-6.1", "debian-6.12")
 
 
@@ -14,7 +16,7 @@ def plain_boot(host, kernel):
         return layout_of(guest), guest.run("cat /proc/iomem /proc/cmdline /sys/firmware/memmap/*/*")
 
 
-@pytest.mark.parametrize("vendor", ["amd", pytest.param("intel", marks=pytest.mark.long)])
+@pytest.mark.parametrize("vendor", ["amd", "intel"])
 def test_without_a_key_debian_boots_as_on_stock_xen(boot_host, vendor):
     seen = []
     for stock in True, False:

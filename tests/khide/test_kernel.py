@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""On two vCPUs and two CPUs, a kernel with hidden code still works, and still patches itself."""
+"""On two vCPUs, a kernel with hidden code still works, and still patches itself."""
 
 import errno
 import os
@@ -13,10 +13,11 @@ TRACING = "cd /sys/kernel/debug/tracing\n"
 
 
 @pytest.fixture(scope="module")
-def guest(boot_host):
+def guest(boot_host, long):
     """With executable superpages, which the other hosts, like the CPU that Bochs models, do without."""
     with (
-        boot_host("intel", cpus=2, xen_args=["ept=exec-sp"]) as host,
+        # A second CPU makes Bochs much slower.
+        boot_host("intel", cpus=2 if long else 1, xen_args=["ept=exec-sp"]) as host,
         Probed(host, "smp", args="xenveil.require=khide,fgkaslr", khide=1, kaslr="function", vcpus=2) as running,
     ):
         yield running

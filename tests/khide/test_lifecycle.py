@@ -104,6 +104,7 @@ class TestLife:
         assert_protected(guest)
         host.get("life.saved", saved)
 
+    @pytest.mark.long
     def test_source_runs_on_when_the_target_refuses(self, host, guest):
         host.run("(cat life.cfg; echo khide_memory = 1) >tight.cfg")
         old = guest.domid
@@ -114,14 +115,17 @@ class TestLife:
         assert guest.domid == old
         assert_protected(guest)
 
+    @pytest.mark.long
     def test_live_migration_under_load(self, guest):
         migrate_under_load(guest, 1)
 
+    @pytest.mark.long
     def test_reboot(self, guest):
         guest.xl("reboot")
         guest.wait_for_next_boot()
         assert_protected(guest)
 
+    @pytest.mark.long
     def test_crash(self, guest):
         guest.run("(sleep 0.5; echo c >/proc/sysrq-trigger) &")
         guest.wait_for_next_boot()
@@ -134,7 +138,7 @@ class TestLife:
     def test_xen_gets_all_its_memory_back(self, host, guest, long):
         guest.destroy()
         before = free_pages(host)
-        for _ in range(20 if long else 2):
+        for _ in range(20 if long else 1):
             with Guest(host, "brief", args="xenveil.require=khide", **SETTINGS):
                 assert int(host.run("dom0-probe free-pages 0")) < before
         assert free_pages(host) == before
@@ -155,7 +159,10 @@ def test_migrations_leave_no_code_behind(boot_host):
 
 @pytest.mark.parametrize(
     ("vendor", "stock", "cause"),
-    [("amd", False, "khide needs Intel VT-x with EPT"), ("intel", True, "Unrecognised record 0x78760001")],
+    [
+        ("amd", False, "khide needs Intel VT-x with EPT"),
+        pytest.param("intel", True, "Unrecognised record 0x78760001", marks=pytest.mark.long),
+    ],
 )
 def test_host_that_cannot_enforce_it_refuses_the_saved_guest(boot_host, saved, vendor, stock, cause):
     with boot_host(vendor, stock=stock, kernels=(), files={"/lab/life.saved": saved}) as host:

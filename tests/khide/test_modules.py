@@ -146,6 +146,7 @@ class TestHidden:
         assert usage() == before
 
 
+@pytest.mark.long
 def test_module_beyond_the_allowance_is_not_loaded(host):
     with start(host, khide=1, khide_memory=20) as guest:
         assert guest.probe("fill", 3) == "ENOSPC"

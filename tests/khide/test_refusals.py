@@ -26,6 +26,7 @@ class TestOnACapableHost:
     def test_create_names_cause_and_remedy(self, host, settings, cause, remedy):
         assert_refused(Guest(host, "refused", khide=1, **settings), cause, remedy)
 
+    @pytest.mark.long
     def test_failed_seal_panics_and_is_not_restarted(self, host):
         guest = Guest(host, "tight", khide=1, khide_memory=4, on_crash="restart")
         assert guest.create().status == 0
@@ -47,6 +48,7 @@ class TestOnACapableHost:
         assert not guest.find()
 
 
+@pytest.mark.long
 def test_host_without_altp2m(boot_host):
     with boot_host("intel", xen_args=["altp2m=0"]) as host:
         assert_refused(Guest(host, "refused", khide=1), "needs altp2m", "add altp2m=1 to Xen's command line")

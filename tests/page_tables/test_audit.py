@@ -28,7 +28,7 @@ def results(report):
     return {name: layer["result"] for name, layer in report["layers"].items()}
 
 
-@pytest.mark.parametrize(("args", "tables"), [("", "kernel"), ("pti=on", "user")])
+@pytest.mark.parametrize(("args", "tables"), [pytest.param("", "kernel", marks=pytest.mark.long), ("pti=on", "user")])
 def test_recovers_the_base_of_debians_kernel(host, args, tables):
     with Guest(host, "debian", "debian-6.12", args, kaslr="base", memory=256) as guest:
         layout, report = layout_of(guest), audit(guest)
@@ -77,6 +77,7 @@ class TestDefaults:
         assert not guest.layers()["lazarus"]["reported"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("args", "failed", "words"),
     [
@@ -109,6 +110,7 @@ def test_every_layer_that_is_off_is_named_though_the_guest_reports_it_on(host):
         assert result.output.endswith(f"in force: {', '.join(testable)}\n")
 
 
+@pytest.mark.long
 def test_pv_guest_says_that_it_has_neither(host):
     with Guest(host, "pv", type="pv") as guest:
         assert [guest.layers()[name]["active"] for name in GUEST_LAYERS] == [True, False, False]

@@ -12,6 +12,8 @@ from probing import NOP, SELFTESTS, Probed, assert_healthy, audit, layout_of, ru
 from surveying import FLARE_ALONE, STOCK_PTI
 from xenveil_lab import Kernel, LabError
 
+pytestmark = pytest.mark.long
+
 SETTINGS = {"khide": 1, "kaslr": "function", "memory": 160, "vcpus": 1, "maxvcpus": 2}
 CR4_PCID = 1 << 17
 BALLOON = "/sys/devices/system/xen_memory/xen_memory0/info/current_kb"

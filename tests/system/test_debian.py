@@ -4,9 +4,13 @@
 import shutil
 import subprocess
 
+import pytest
+
 from probing import NOP, PROBES, assert_healthy, read_function
 from xenveil_lab import BUILD, Guest
 from xenveil_lab.common import HERE, TOP, tool
+
+pytestmark = pytest.mark.long
 
 AGENT_UNIT = """\
 [Unit]

@@ -26,11 +26,11 @@ class TestOnStockXen:
     @pytest.mark.parametrize(
         ("layer", "remedy"),
         [
-            ("kaslr", 'kaslr = "base"'),
-            ("fgkaslr", 'kaslr = "function"'),
+            pytest.param("kaslr", 'kaslr = "base"', marks=pytest.mark.long),
+            pytest.param("fgkaslr", 'kaslr = "function"', marks=pytest.mark.long),
             ("khide", "khide = 1"),
-            ("lazarus", "no lazarus=off"),
-            ("flare", "no flare=off"),
+            pytest.param("lazarus", "no lazarus=off", marks=pytest.mark.long),
+            pytest.param("flare", "no flare=off", marks=pytest.mark.long),
             ("khdie", "no such layer"),
         ],
     )
