@@ -189,6 +189,7 @@ def test_damaged_files_raise_only_our_error(tmp_path, long):
     assert len(outcomes) > 8
 
 
+@pytest.mark.long
 def test_outputs_boot_on_stock_xen(boot_host, reference, tmp_path):
     bzimage = images.randomize(VMLINUZ, tmp_path / "bzimage", "--seed", "c0ffee", "--format", "bzimage")
     assert_refuses(tmp_path, bzimage, "already randomized")

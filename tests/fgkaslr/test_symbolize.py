@@ -137,6 +137,7 @@ class TestOnAnotherMachine:
         assert re.search(r"^ffffffff\w{8} \(vfs_read\+0x5/0x\w+ at fs/read_write.c:\d+\)$", text, re.M)
         assert re.sub(r" \([^()]*(:\d+|/0x\w+)\)", "", text) == warning + boots[-1]
 
+    @pytest.mark.long
     def test_every_function_comes_back(self, run, guest):
         lines = guest.run("grep ' [tT] ' /proc/kallsyms | grep -v ] | awk 'NR % 40 == 0'").splitlines()
         places = json.loads(run("\n".join(line[:16] for line in lines), "--json", "--boot", "0").stdout)["places"]

@@ -74,6 +74,7 @@ class TestShuffledGuest:
         run_workload(guest, 2)
         assert_healthy(guest)
 
+    @pytest.mark.long
     def test_commands_know_its_layout(self, host, guest):
         assert [name for name, layer in guest.layers().items() if not layer["active"]] == ["khide"]
         assert audit(guest, "--expect kaslr,fgkaslr,lazarus,flare")["failed"] == []

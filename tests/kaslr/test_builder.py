@@ -80,7 +80,7 @@ def test_refusal_names_cause_and_remedy(host, settings, cause, remedy):
 @pytest.mark.parametrize("compression", images.COMPRESSORS)
 def test_every_compression_is_randomized(host, compression, long):
     guest = Guest(host, compression, kaslr="base", kernel=f"images/{compression}")
-    if long or compression == "gzip":
+    if long:
         with guest:
             assert address_of(guest, "_stext") != STOCK_TEXT
     else:
@@ -170,6 +170,7 @@ class TestRandomizedGuest:
         run_workload(guest)
         assert_healthy(guest)
 
+    @pytest.mark.long
     def test_record_survives_save_and_restore(self, host, guest):
         text, before = address_of(guest, "_stext"), guest.layers()
         guest.xl("save", "random.saved")

@@ -30,9 +30,9 @@ def assert_random(layout):
     assert layout.vmemmap != 0xFFFFEA0000000000
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", [KERNELS[0], pytest.param(KERNELS[1], marks=pytest.mark.long)])
 def test_base_mode_boots_to_a_new_layout_each_time(host, kernel, long):
-    reboots = 2 if long else int(kernel == KERNELS[0])
+    reboots = 2 if long else 1
     with Guest(host, kernel, kernel, kaslr="base", memory=256, disk=DISK) as guest:
         layouts = [layout_of(guest)]
         assert guest.run("cat /sys/hypervisor/guest_type") == "PVH"

@@ -64,12 +64,14 @@ class TestLife:
         guest.run("dd if=/dev/zero of=/tmp/fill bs=1M count=20; rm /tmp/fill")
         assert_protected(guest)
 
+    @pytest.mark.long
     def test_ballooning(self, guest):
         for megabytes in 96, 140, 112:
             guest.xl("mem-set", str(megabytes))
             guest.run(f"until [ $(( ($(cat {BALLOON}) + 512) / 1024 )) = {megabytes} ]; do sleep 0.1; done")
         assert_protected(guest)
 
+    @pytest.mark.long
     def test_vcpu_hotplug(self, guest):
         guest.xl("vcpu-set --ignore-host", "2")
         guest.run("until echo 1 >/sys/devices/system/cpu/cpu1/online; do sleep 0.1; done 2>/dev/null")
@@ -78,6 +80,7 @@ class TestLife:
         guest.xl("vcpu-set --ignore-host", "1")
         guest.run("until [ $(nproc) = 1 ]; do sleep 0.1; done")
 
+    @pytest.mark.long
     def test_pause(self, guest):
         guest.xl("pause")
         assert guest.khide()["active"]

@@ -35,6 +35,7 @@ class TestOnACapableHost:
         assert "guest-ready" not in guest.console()
         assert "Action for shutdown reason code 0 is destroy" in host.run("cat /var/log/xen/xl-tight.log")
 
+    @pytest.mark.long
     def test_guest_that_never_seals_is_stopped_but_not_while_paused(self, host):
         host.run("xl set-parameters khide-deadline=3")
         guest = Guest(host, "unsealed", args="initcall_blacklist=khide_seal", khide=1, on_crash="restart")

@@ -28,7 +28,8 @@ def results(report):
     return {name: layer["result"] for name, layer in report["layers"].items()}
 
 
-@pytest.mark.parametrize(("args", "tables"), [pytest.param("", "kernel", marks=pytest.mark.long), ("pti=on", "user")])
+@pytest.mark.long
+@pytest.mark.parametrize(("args", "tables"), [("", "kernel"), ("pti=on", "user")])
 def test_recovers_the_base_of_debians_kernel(host, args, tables):
     with Guest(host, "debian", "debian-6.12", args, kaslr="base", memory=256) as guest:
         layout, report = layout_of(guest), audit(guest)

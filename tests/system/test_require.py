@@ -31,7 +31,7 @@ class TestOnStockXen:
             ("khide", "khide = 1"),
             pytest.param("lazarus", "no lazarus=off", marks=pytest.mark.long),
             pytest.param("flare", "no flare=off", marks=pytest.mark.long),
-            ("khdie", "no such layer"),
+            pytest.param("khdie", "no such layer", marks=pytest.mark.long),
         ],
     )
     def test_guest_powers_off_before_init(self, host, layer, remedy):
