@@ -41,7 +41,7 @@ select_upstream() {
     fi
 }
 
-# own_tree_version xen|linux: what a tree of the user's says of itself, in a form that dpkg can compare.
+# own_tree_version xen|linux: prints the version of the user's own tree, in a form that dpkg can compare.
 own_tree_version() {
     if [[ -f $PRISTINE/debian/changelog ]]; then
         dpkg-parsechangelog -l "$PRISTINE/debian/changelog" -S Version
@@ -71,7 +71,7 @@ staleness() {
         echo "the source of ${name^} is $have, which lacks the security fixes of Debian's newest, $newest; $remedy"
 }
 
-# warn_if_stale xen|linux: by the lists that are there, so that a build from the cache needs no network.
+# warn_if_stale xen|linux: goes by apt's lists as they are, so that a build from the cache needs no network.
 warn_if_stale() {
     local stale
     [[ -f $CACHE/apt/list ]] || return 0
@@ -79,10 +79,16 @@ warn_if_stale() {
     [[ -z $stale ]] || printf '\nWARNING: %s.\nWARNING: this build is fit for tests, and not for real guests.\n\n' "$stale" >&2
 }
 
-# stage_changes DIR: every file that differs from upstream, as it should be.
+# list_patches: after select_upstream, prints the path of each patch in the order in which they apply.
+list_patches() {
+    find "$PATCHES" -maxdepth 2 -name '*.patch' | LC_ALL=C sort
+}
+
+# stage_changes DIR: writes into DIR our version of every file that differs from upstream.
 stage_changes() {
-    local stage=$1 patch path from to
-    for patch in "$PATCHES"/*.patch; do
+    local stage=$1 patches patch path from to
+    mapfile -t patches < <(list_patches)
+    for patch in "${patches[@]}"; do
         while read -r path; do
             [[ -e $stage/$path ]] || (cd "$PRISTINE" && cp --parents "$path" "$stage") || true
         done < <(sed -n 's|^--- a/||p' "$patch")
