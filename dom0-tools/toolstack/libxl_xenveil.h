@@ -8,30 +8,21 @@
 #ifndef LIBXL_XENVEIL_H
 #define LIBXL_XENVEIL_H
 
-#define LIBXL__XENVEIL_PREFIX "xenveil."
+#include "xenveil/obstacles.h"
 
 /* The name of the layout record among a domain's userdata. */
 #define LIBXL__XENVEIL_LAYOUT "xenveil-layout"
 
-/* Mandatory, so that stock libxl refuses the stream. */
+/* The type is in the mandatory range, so stock libxl refuses the stream. */
 #define REC_TYPE_XENVEIL 0x78760001U
-
-typedef struct {
-    bool kaslr;
-    bool shuffle;               /* kaslr = "function" */
-    bool khide;
-    uint64_t khide_memkb;
-} libxl__xenveil_settings;
 
 struct xc_dom_image;
 
 /* libxl_xenveil_config.c */
 
-_hidden bool libxl__xenveil_is_setting(const char *arg);
-
 /* Skips faulty settings: libxl__xenveil_check() is what refuses them. */
-_hidden libxl__xenveil_settings libxl__xenveil_settings_of(
-    libxl__gc *gc, const libxl_domain_build_info *info);
+_hidden struct xenveil_settings libxl__xenveil_settings_of(
+    const libxl_domain_build_info *info);
 
 /* Can this host give the guest what it asks for? */
 _hidden int libxl__xenveil_check(libxl__gc *gc,
@@ -41,7 +32,7 @@ _hidden int libxl__xenveil_check_soft_reset(libxl__gc *gc, uint32_t domid,
 
 /* libxl_xenveil_require.c */
 
-/* Comes before libxl__xenveil_parse_image(). */
+/* This must be called before libxl__xenveil_parse_image(). */
 _hidden int libxl__xenveil_check_build(libxl__gc *gc, uint32_t domid,
                                        const libxl_domain_build_info *info,
                                        const libxl__domain_build_state *state,
@@ -50,8 +41,7 @@ _hidden int libxl__xenveil_check_build(libxl__gc *gc, uint32_t domid,
 /* libxl_xenveil_build.c */
 
 /* What the host must have free, besides what a plain guest needs. */
-_hidden uint64_t libxl__xenveil_need_memkb(libxl__gc *gc,
-                                           const libxl_domain_build_info *info);
+_hidden uint64_t libxl__xenveil_need_memkb(const libxl_domain_build_info *info);
 _hidden int libxl__xenveil_enable(libxl__gc *gc, uint32_t domid,
                                   const libxl_domain_build_info *info);
 _hidden int libxl__xenveil_parse_image(libxl__gc *gc, uint32_t domid,
@@ -68,6 +58,11 @@ _hidden int libxl__xenveil_store_layout(libxl__gc *gc, uint32_t domid,
                                         const void *record, int size);
 _hidden void libxl__xenveil_renamed(libxl__gc *gc, uint32_t domid,
                                     const char *former);
+
+/* The text is untrusted, and needs no NUL at its end. */
+_hidden bool libxl__xenveil_is_json(const void *text, size_t size);
+_hidden bool libxl__xenveil_is_shuffled(libxl__gc *gc, const void *record,
+                                        int size);
 
 /* libxl_xenveil_stream.c */
 

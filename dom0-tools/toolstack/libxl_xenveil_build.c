@@ -15,25 +15,24 @@ static int refuse(libxl__gc *gc, uint32_t domid, const char *complaint)
     return ERROR_INVAL;
 }
 
-/* The view's page tables: one for each 2 MiB at worst, and the upper levels. */
+/* KHide's view needs up to a page table for each 2 MiB, and upper levels. */
 static uint64_t view_memkb(const libxl_domain_build_info *info)
 {
     return 4 * (info->max_memkb / 2048 + 32);
 }
 
-uint64_t libxl__xenveil_need_memkb(libxl__gc *gc,
-                                   const libxl_domain_build_info *info)
+uint64_t libxl__xenveil_need_memkb(const libxl_domain_build_info *info)
 {
-    libxl__xenveil_settings settings = libxl__xenveil_settings_of(gc, info);
+    struct xenveil_settings settings = libxl__xenveil_settings_of(info);
 
-    return settings.khide ? settings.khide_memkb + view_memkb(info) : 0;
+    return settings.khide ? (settings.khide_mb << 10) + view_memkb(info) : 0;
 }
 
 int libxl__xenveil_enable(libxl__gc *gc, uint32_t domid,
                           const libxl_domain_build_info *info)
 {
-    libxl__xenveil_settings settings = libxl__xenveil_settings_of(gc, info);
-    struct xen_khide_op op = { .u.value = settings.khide_memkb << 10 };
+    struct xenveil_settings settings = libxl__xenveil_settings_of(info);
+    struct xen_khide_op op = { .u.value = (uint64_t)settings.khide_mb << 20 };
 
     if (!settings.khide)
         return 0;
@@ -48,9 +47,9 @@ int libxl__xenveil_enable(libxl__gc *gc, uint32_t domid,
         return 0;
 
     if (errno == ENOMEM) {
-        LOGD(ERROR, domid, "xenveil: the host cannot reserve %"PRIu64" MiB for "
+        LOGD(ERROR, domid, "xenveil: the host cannot reserve %"PRIu32" MiB for "
              "hidden code; free some memory, or lower khide_memory",
-             settings.khide_memkb >> 10);
+             settings.khide_mb);
         return ERROR_NOMEM;
     }
 
@@ -63,13 +62,13 @@ int libxl__xenveil_parse_image(libxl__gc *gc, uint32_t domid,
                                const libxl_domain_build_info *info,
                                struct xc_dom_image *dom)
 {
-    libxl__xenveil_settings settings = libxl__xenveil_settings_of(gc, info);
+    struct xenveil_settings settings = libxl__xenveil_settings_of(info);
     const char *complaint;
 
     if (!settings.kaslr && !settings.khide)
         return xc_dom_parse_image(dom);
 
-    /* This image is hvmloader. */
+    /* An HVM guest's image is hvmloader, and its kernel is loaded later. */
     if (info->type == LIBXL_DOMAIN_TYPE_HVM) {
         if (settings.kaslr)
             xc_dom_kaslr_use_firmware(dom);
@@ -86,7 +85,7 @@ int libxl__xenveil_load_kernel(libxl__gc *gc, uint32_t domid,
                                const libxl_domain_build_info *info,
                                struct xc_dom_image *dom)
 {
-    libxl__xenveil_settings settings = libxl__xenveil_settings_of(gc, info);
+    struct xenveil_settings settings = libxl__xenveil_settings_of(info);
     const char *complaint, *record;
 
     if (!settings.kaslr)

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-only */
-/* Reads xenveil's settings, and refuses what cannot be put in force. */
+/* Holds libxl's structures against the rules in xenveil/obstacles.h. */
 
 #include "libxl_osdeps.h" /* must come before any other headers */
 
@@ -8,200 +8,113 @@
 
 #include <xenguest_xenveil.h>
 
-#define DEFAULT_KHIDE_MB 64
-#define MAX_KHIDE_MB     (XEN_KHIDE_MAX_ALLOWANCE >> 20)
-
-static const char *after(const char *text, const char *prefix)
+/* libxl must have filled in the defaults of @config. */
+static struct xenveil_config describe(const libxl_domain_config *config)
 {
-    return strncmp(text, prefix, strlen(prefix)) ? NULL : text + strlen(prefix);
-}
+    const libxl_domain_build_info *info = &config->b_info;
+    struct xenveil_config facts = {
+        .type = XENVEIL_TYPE_PV, .names_kernel = info->kernel,
+    };
 
-bool libxl__xenveil_is_setting(const char *arg)
-{
-    return after(arg, LIBXL__XENVEIL_PREFIX);
-}
+    if (info->type == LIBXL_DOMAIN_TYPE_PV)
+        return facts;
 
-/* Returns NULL, or what the setting should have been. */
-static const char *parse_setting(libxl__gc *gc, const char *setting,
-                                 libxl__xenveil_settings *out)
-{
-    const char *value;
+    facts.no_hap = !libxl_defbool_val(config->c_info.hap);
+    facts.nested_hvm = libxl_defbool_val(info->nested_hvm);
+    facts.altp2m = info->altp2m != LIBXL_ALTP2M_MODE_DISABLED;
 
-    if ((value = after(setting, "kaslr="))) {
-        if (strcmp(value, "off") && strcmp(value, "base") &&
-            strcmp(value, "function"))
-            return "use kaslr = \"function\", \"base\" or \"off\"";
-        out->kaslr = strcmp(value, "off");
-        out->shuffle = !strcmp(value, "function");
-    } else if ((value = after(setting, "khide="))) {
-        if (strcmp(value, "0") && strcmp(value, "1"))
-            return "use khide = 1 or 0";
-        out->khide = strcmp(value, "0");
-    } else if ((value = after(setting, "khide_memory="))) {
-        char *end;
-        unsigned long mb = strtoul(value, &end, 10);
-
-        if (*end || mb < 1 || mb > MAX_KHIDE_MB)
-            return GCSPRINTF("use khide_memory = 1 to %lu (MiB)", MAX_KHIDE_MB);
-        out->khide_memkb = mb << 10;
-    } else {
-        return "the keys are kaslr, khide and khide_memory";
+    if (info->type == LIBXL_DOMAIN_TYPE_PVH) {
+        facts.type = libxl_defbool_val(info->u.pvh.pvshim)
+                     ? XENVEIL_TYPE_PVSHIM : XENVEIL_TYPE_PVH;
+        return facts;
     }
 
-    return NULL;
+    facts.type = XENVEIL_TYPE_HVM;
+    facts.altp2mhvm = libxl_defbool_val(info->u.hvm.altp2m);
+
+    /* Only the client knows which key chose the firmware, and xl names it. */
+    if (info->u.hvm.bios != LIBXL_BIOS_TYPE_SEABIOS ||
+        info->u.hvm.system_firmware)
+        facts.firmware = "what chooses a firmware from its config";
+
+    return facts;
 }
 
-static const char *printable(libxl__gc *gc, const char *text)
+/* Returns false, and complains of the last one, if any setting is faulty. */
+static bool read_settings(char complaint[XENVEIL_COMPLAINT_SIZE],
+                          const libxl_domain_build_info *info,
+                          struct xenveil_settings *settings)
 {
-    char *copy = libxl__strndup(gc, text, 60), *p;
-
-    for (p = copy; *p; p++)
-        if (*p < ' ' || *p > '~')
-            *p = '?';
-
-    return copy;
-}
-
-/* Returns NULL, or a complaint about the last faulty setting. */
-static const char *parse(libxl__gc *gc, const libxl_domain_build_info *info,
-                         libxl__xenveil_settings *out)
-{
-    const char *complaint = NULL;
+    const struct xenveil_config facts = {
+        .type = info->type == LIBXL_DOMAIN_TYPE_HVM ? XENVEIL_TYPE_HVM
+                                                    : XENVEIL_TYPE_PVH,
+        .names_kernel = info->kernel,
+    };
+    bool valid = true;
     char **arg;
 
-    *out = (libxl__xenveil_settings){ .khide_memkb = DEFAULT_KHIDE_MB << 10 };
+    xenveil_default_settings(settings);
+    for (arg = info->extra; arg && *arg; arg++)
+        valid &= xenveil_apply_setting(complaint, settings, *arg);
+    xenveil_complete_settings(settings, &facts);
 
-    for (arg = info->extra; arg && *arg; arg++) {
-        const char *setting = after(*arg, LIBXL__XENVEIL_PREFIX);
-        const char *remedy = setting ? parse_setting(gc, setting, out) : NULL;
-
-        if (remedy)
-            complaint = GCSPRINTF("unknown setting \"%s\"; %s",
-                                  printable(gc, setting), remedy);
-    }
-
-    /*
-     * QEMU would keep a copy of the code that the guest can read.  So the
-     * builder loads the kernel, and draws a base as its decompressor would.
-     */
-    if (out->khide && info->type == LIBXL_DOMAIN_TYPE_HVM && info->kernel)
-        out->kaslr = true;
-
-    return complaint;
+    return valid;
 }
 
-libxl__xenveil_settings libxl__xenveil_settings_of(
-    libxl__gc *gc, const libxl_domain_build_info *info)
+struct xenveil_settings libxl__xenveil_settings_of(
+    const libxl_domain_build_info *info)
 {
-    libxl__xenveil_settings settings = {};
+    char ignored[XENVEIL_COMPLAINT_SIZE];
+    struct xenveil_settings settings = {};
 
     /* A stub domain, which is PV, inherits the strings of its guest. */
     if (info->type != LIBXL_DOMAIN_TYPE_PV)
-        parse(gc, info, &settings);
+        read_settings(ignored, info, &settings);
 
     return settings;
 }
 
-/* Debian's boot entry is the way back, and starts no protected guest. */
-static bool runs_on_stock_xen(libxl__gc *gc)
+static enum xenveil_host ask_xen(libxl__gc *gc)
 {
     struct xen_khide_op op = {};
 
-    return xc_khide_op(CTX->xch, DOMID_SELF, XEN_KHIDE_host, &op) &&
-           errno == ENOSYS;
-}
-
-static const char *check_khide_host(libxl__gc *gc)
-{
-    struct xen_khide_op op = {};
+    BUILD_BUG_ON(XENVEIL_MAX_KHIDE_MB != XEN_KHIDE_MAX_ALLOWANCE >> 20);
 
     if (xc_khide_op(CTX->xch, DOMID_SELF, XEN_KHIDE_host, &op))
-        return "the running Xen has a KHide of another version; boot the "
-               "xenveil hypervisor that came with this toolstack";
+        return errno == ENOSYS ? XENVEIL_HOST_STOCK_XEN
+                               : XENVEIL_HOST_OTHER_VERSION;
 
-    switch (op.u.value) {
-    case XEN_KHIDE_HOST_ready:
+    return op.u.value <= XEN_KHIDE_HOST_no_altp2m ? op.u.value
+                                                  : XENVEIL_HOST_OTHER_VERSION;
+}
+
+/* Returns NULL or a complaint, which may point into @buffer. */
+static const char *check(libxl__gc *gc, const libxl_domain_config *config,
+                         char buffer[XENVEIL_COMPLAINT_SIZE])
+{
+    const char *complaint = NULL;
+    struct xenveil_settings settings;
+    struct xenveil_config facts;
+
+    if (!read_settings(buffer, &config->b_info, &settings))
+        return buffer;
+
+    if (!settings.kaslr && !settings.khide)
         return NULL;
-    case XEN_KHIDE_HOST_no_vmx:
-        return "khide needs Intel VT-x with EPT, as AMD's nested paging has no "
-               "execute-only pages; use an Intel host, or set khide = 0 "
-               "(kaslr still works)";
-    case XEN_KHIDE_HOST_no_hap:
-        return "khide needs EPT; remove hap=0 from Xen's command line, or set "
-               "khide = 0 (kaslr still works)";
-    case XEN_KHIDE_HOST_no_altp2m:
-        return "khide needs altp2m; add altp2m=1 to Xen's command line and "
-               "reboot the host";
-    default:
-        return "khide needs execute-only EPT entries, which this CPU lacks; "
-               "use another host, or set khide = 0 (kaslr still works)";
-    }
-}
 
-static const char *check_khide(libxl__gc *gc, const libxl_domain_config *config)
-{
-    if (!libxl_defbool_val(config->c_info.hap))
-        return "khide needs EPT; remove hap = 0 from the guest's config, and "
-               "hap=0 from Xen's command line";
+    facts = describe(config);
+    if (settings.kaslr)
+        complaint = xenveil_config_obstacle(buffer, &facts, false);
+    if (settings.khide && !complaint)
+        complaint = xenveil_config_obstacle(buffer, &facts, true);
 
-    if (libxl_defbool_val(config->b_info.nested_hvm))
-        return "khide cannot be combined with nestedhvm; turn one of them off";
-
-    if (config->b_info.altp2m != LIBXL_ALTP2M_MODE_DISABLED)
-        return "khide needs the guest's altp2m views for itself; remove the "
-               "altp2m key from the guest's config";
-
-    if (config->b_info.type == LIBXL_DOMAIN_TYPE_HVM &&
-        libxl_defbool_val(config->b_info.u.hvm.altp2m))
-        return "khide needs the guest's altp2m views for itself; remove the "
-               "altp2mhvm key from the guest's config";
-
-    return check_khide_host(gc);
-}
-
-static const char *check_hvm_kaslr(const libxl_domain_build_info *info)
-{
-    if (!info->kernel)
-        return "kaslr cannot reach a kernel on an HVM guest's own disk; name "
-               "the kernel with kernel=, or remove kaslr";
-
-    /* Only the client knows which key chose it.  xl has said so by now. */
-    if (info->u.hvm.bios != LIBXL_BIOS_TYPE_SEABIOS ||
-        info->u.hvm.system_firmware)
-        return "a protected HVM guest with kernel= starts without a BIOS or "
-               "UEFI; remove what chooses a firmware from its config";
-
-    return NULL;
-}
-
-static const char *check(libxl__gc *gc, const libxl_domain_config *config)
-{
-    const libxl_domain_build_info *info = &config->b_info;
-    libxl__xenveil_settings settings;
-    const char *complaint = parse(gc, info, &settings);
-
-    if (complaint || (!settings.kaslr && !settings.khide))
-        return complaint;
-
-    if (runs_on_stock_xen(gc))
-        return "the running Xen is not xenveil's, and starts no guest with "
-               "kaslr or khide; reboot into GRUB's entry \"with xenveil\"";
-
-    if (info->type == LIBXL_DOMAIN_TYPE_HVM)
-        complaint = settings.kaslr ? check_hvm_kaslr(info) : NULL;
-    else if (info->type == LIBXL_DOMAIN_TYPE_PV ||
-             libxl_defbool_val(info->u.pvh.pvshim))
-        return GCSPRINTF("%s does not work for PV guests; set type = \"pvh\"%s",
-                         settings.kaslr ? "kaslr" : "khide",
-                         info->type == LIBXL_DOMAIN_TYPE_PVH
-                         ? " without pvshim" : "");
-
-    return complaint ?: settings.khide ? check_khide(gc, config) : NULL;
+    return complaint ?: xenveil_host_obstacle(ask_xen(gc), settings.khide);
 }
 
 int libxl__xenveil_check(libxl__gc *gc, const libxl_domain_config *config)
 {
-    const char *complaint = check(gc, config);
+    char buffer[XENVEIL_COMPLAINT_SIZE];
+    const char *complaint = check(gc, config, buffer);
 
     if (complaint)
         LOG(ERROR, "xenveil: %s", complaint);
@@ -212,8 +125,8 @@ int libxl__xenveil_check(libxl__gc *gc, const libxl_domain_config *config)
 int libxl__xenveil_check_soft_reset(libxl__gc *gc, uint32_t domid,
                                     const libxl_domain_config *config)
 {
-    libxl__xenveil_settings settings =
-        libxl__xenveil_settings_of(gc, &config->b_info);
+    struct xenveil_settings settings =
+        libxl__xenveil_settings_of(&config->b_info);
 
     if (!settings.kaslr && !settings.khide)
         return 0;

@@ -20,11 +20,60 @@
 #define INCOMING "--incoming"
 #define OUTGOING "--migratedaway"
 
-/* The fields by which a line is known for that of a domain. */
-#define DOMID_FIELD  "\"domid\": %"PRIu32", "
-#define LAYOUT_FIELD "\"layout\": %s}"
+/* What a line of the history says, besides the guest's name. */
+typedef struct {
+    long long domid, time;
+    const char *kernel;         /* percent-encoded */
+    const libxl__json_object *layout;
+} boot_entry;
 
-/* Percent-encoded text is safe both as a file's name and in JSON. */
+bool libxl__xenveil_is_json(const void *text, size_t size)
+{
+    yajl_handle parser = yajl_alloc(NULL, NULL, NULL);
+    bool valid;
+
+    if (!parser)
+        return false;
+
+    valid = yajl_parse(parser, text, size) == yajl_status_ok &&
+            yajl_complete_parse(parser) == yajl_status_ok;
+    yajl_free(parser);
+
+    return valid;
+}
+
+/*
+ * Returns NULL unless @text is one JSON value.  libxl's parser alone would
+ * allow more text after the value, and would log a part of a faulty record.
+ */
+static const libxl__json_object *parse(libxl__gc *gc, const char *text,
+                                       size_t size)
+{
+    return size && libxl__xenveil_is_json(text, size)
+           ? libxl__json_parse(gc, libxl__strndup(gc, text, size)) : NULL;
+}
+
+static const char *string_field(const libxl__json_object *map, const char *key)
+{
+    return libxl__json_object_get_string(
+        libxl__json_map_get(key, map, JSON_STRING));
+}
+
+/* Returns -1 if there is no such number. */
+static long long integer_field(const libxl__json_object *map, const char *key)
+{
+    return libxl__json_object_get_integer(
+        libxl__json_map_get(key, map, JSON_INTEGER));
+}
+
+bool libxl__xenveil_is_shuffled(libxl__gc *gc, const void *record, int size)
+{
+    const char *mode = string_field(parse(gc, record, size), "mode");
+
+    return mode && !strcmp(mode, "function");
+}
+
+/* Percent-encoding makes any bytes fit for a file's name, and for JSON. */
 static char *encode(libxl__gc *gc, const char *text)
 {
     char *encoded = libxl__zalloc(gc, 3 * strlen(text) + 1), *out = encoded;
@@ -58,19 +107,7 @@ static char *guest_name(libxl__gc *gc, const char *domain_name)
     return encode(gc, name);
 }
 
-/* A restored record is whatever the save file held. */
-static char *one_line(libxl__gc *gc, const char *record, int size)
-{
-    char *line = libxl__zalloc(gc, size + 1);
-    int i;
-
-    for (i = 0; i < size; i++)
-        line[i] = record[i] < ' ' ? ' ' : record[i];
-
-    return line;
-}
-
-/* The last lines of the history, with room for one more. */
+/* Returns the history's last whole lines, one fewer than it may hold. */
 static const char *read_history(libxl__gc *gc, const char *path)
 {
     void *data = NULL;
@@ -116,34 +153,70 @@ static const char *history_path(libxl__gc *gc, const char *name)
     return GCSPRINTF(HISTORY_DIR "/%.*s.jsonl", MAX_FILE_NAME, name);
 }
 
-/* What a line says after the guest's name. */
-static const char *describe_boot(libxl__gc *gc, uint32_t domid,
-                                 const char *kernel, const char *record)
+static boot_entry describe_boot(libxl__gc *gc, uint32_t domid,
+                                const char *kernel,
+                                const libxl__json_object *layout)
 {
     char *absolute = kernel ? realpath(kernel, NULL) : NULL;
 
     libxl__ptr_add(gc, absolute);
 
-    return GCSPRINTF(DOMID_FIELD "\"time\": %lld, \"kernel\": \"%s\", "
-                     LAYOUT_FIELD, domid, (long long)time(NULL),
-                     encode(gc, absolute ?: ""), record);
+    return (boot_entry){
+        domid, time(NULL), encode(gc, absolute ?: ""), layout
+    };
+}
+
+/* Returns NULL if the layout, which a save file may supply, is too deep. */
+static const char *format_line(libxl__gc *gc, const char *name,
+                               const boot_entry *boot)
+{
+    /* libxl_yajl_gen_alloc() would spread the text over many lines. */
+    yajl_gen gen = yajl_gen_alloc(NULL);
+    const unsigned char *text;
+    const char *line = NULL;
+    size_t length;
+
+    if (!gen)
+        return NULL;
+
+    if (boot->layout && !yajl_gen_map_open(gen) &&
+        !libxl__yajl_gen_asciiz(gen, "version") &&
+        !yajl_gen_integer(gen, HISTORY_VERSION) &&
+        !libxl__yajl_gen_asciiz(gen, "name") &&
+        !libxl__yajl_gen_asciiz(gen, name) &&
+        !libxl__yajl_gen_asciiz(gen, "domid") &&
+        !yajl_gen_integer(gen, boot->domid) &&
+        !libxl__yajl_gen_asciiz(gen, "time") &&
+        !yajl_gen_integer(gen, boot->time) &&
+        !libxl__yajl_gen_asciiz(gen, "kernel") &&
+        !libxl__yajl_gen_asciiz(gen, boot->kernel) &&
+        !libxl__yajl_gen_asciiz(gen, "layout") &&
+        !libxl__json_object_to_yajl_gen(gc, gen, boot->layout) &&
+        !yajl_gen_map_close(gen) && !yajl_gen_get_buf(gen, &text, &length))
+        line = libxl__strndup(gc, (const char *)text, length);
+
+    yajl_gen_free(gen);
+
+    return line;
 }
 
 /* A failure stops no guest, as the history serves only to read its crashes. */
-static void add_to_history(libxl__gc *gc, uint32_t domid, const char *name,
-                           const char *boot)
+static void add_to_history(libxl__gc *gc, const char *name,
+                           const boot_entry *boot)
 {
     const char *path = history_path(gc, name), *history;
+    const char *line = format_line(gc, name, boot);
 
-    if ((mkdir(STATE_DIR, 0755) && errno != EEXIST) ||
-        (mkdir(HISTORY_DIR, 0700) && errno != EEXIST) ||
-        !(history = read_history(gc, path)) ||
-        !replace_file(gc, path,
-                      GCSPRINTF("%s{\"version\": %d, \"name\": \"%s\", %s\n",
-                                history, HISTORY_VERSION, name, boot)))
-        LOGED(WARN, domid, "xenveil: symbolize will know this boot only while "
-              "the domain exists; make " HISTORY_DIR " writable, and check "
-              "that it has room");
+    if (!line)
+        LOGD(WARN, boot->domid, "xenveil: the layout record is corrupt, so "
+             "symbolize will not know this boot; reboot the guest");
+    else if ((mkdir(STATE_DIR, 0755) && errno != EEXIST) ||
+             (mkdir(HISTORY_DIR, 0700) && errno != EEXIST) ||
+             !(history = read_history(gc, path)) ||
+             !replace_file(gc, path, GCSPRINTF("%s%s\n", history, line)))
+        LOGED(WARN, boot->domid, "xenveil: symbolize will know this boot only "
+              "while the domain exists; make " HISTORY_DIR " writable, and "
+              "check that it has room");
 }
 
 int libxl__xenveil_store_layout(libxl__gc *gc, uint32_t domid,
@@ -151,6 +224,7 @@ int libxl__xenveil_store_layout(libxl__gc *gc, uint32_t domid,
                                 const void *record, int size)
 {
     libxl__flock *lock = libxl__lock_domain_userdata(gc, domid);
+    boot_entry boot;
     int rc;
 
     if (!lock)
@@ -161,53 +235,61 @@ int libxl__xenveil_store_layout(libxl__gc *gc, uint32_t domid,
     if (rc)
         return rc;
 
-    add_to_history(gc, domid, guest_name(gc, libxl__domid_to_name(gc, domid)),
-                   describe_boot(gc, domid, info->kernel,
-                                 one_line(gc, record, size)));
+    boot = describe_boot(gc, domid, info->kernel, parse(gc, record, size));
+    add_to_history(gc, guest_name(gc, libxl__domid_to_name(gc, domid)), &boot);
 
     return 0;
 }
 
-/* What describe_boot() said of this boot, if that name's history ends in it. */
-static const char *last_boot(libxl__gc *gc, uint32_t domid, const char *name,
-                             const char *record)
+/*
+ * Does the history of @name end in a line with @boot's domain and layout?  If
+ * so, this takes that line's time and kernel into @boot.
+ */
+static bool find_last_boot(libxl__gc *gc, const char *name, boot_entry *boot)
 {
-    const char *history = read_history(gc, history_path(gc, name));
-    char *line, *boot;
+    const char *history = read_history(gc, history_path(gc, name)), *line;
+    const libxl__json_object *entry, *layout;
 
     if (!history || !*history)
-        return NULL;
+        return false;
 
-    line = libxl__strndup(gc, history, strlen(history) - 1);
-    boot = strstr(strrchr(line, '\n') ?: line, GCSPRINTF(DOMID_FIELD, domid));
+    line = memrchr(history, '\n', strlen(history) - 1) ?: history;
+    entry = parse(gc, line, strlen(line));
+    layout = libxl__json_map_get("layout", entry, JSON_ANY);
+    if (!layout || !string_field(entry, "kernel") ||
+        integer_field(entry, "domid") != boot->domid ||
+        strcmp(JSON(layout), JSON(boot->layout)))
+        return false;
 
-    return boot && strstr(boot, GCSPRINTF(LAYOUT_FIELD, record)) ? boot : NULL;
+    boot->time = integer_field(entry, "time");
+    boot->kernel = string_field(entry, "kernel");
+
+    return true;
 }
 
 void libxl__xenveil_renamed(libxl__gc *gc, uint32_t domid, const char *former)
 {
     const char *name = guest_name(gc, libxl__domid_to_name(gc, domid));
-    const char *record;
+    boot_entry boot;
     uint8_t *data = NULL;
     int size = 0;
 
-    /* A migration renames both of its domains, and no guest. */
+    /* A migration only adds or removes a suffix, which is no new name. */
     former = guest_name(gc, former);
     if (!strcmp(name, former))
         return;
 
-    /* The file is replaced at once, so a reader needs no lock. */
+    /* The file is replaced atomically, so a reader needs no lock. */
     if (libxl__userdata_retrieve(gc, domid, LIBXL__XENVEIL_LAYOUT, &data,
                                  &size) || !size)
         return;
 
     libxl__ptr_add(gc, data);
-    record = one_line(gc, (const char *)data, size);
-    if (last_boot(gc, domid, name, record))
+    boot = describe_boot(gc, domid, NULL, parse(gc, (const char *)data, size));
+    if (find_last_boot(gc, name, &boot))
         return;
 
     /* The former line knows when the guest started, and from which file. */
-    add_to_history(gc, domid, name,
-                   last_boot(gc, domid, former, record) ?:
-                   describe_boot(gc, domid, NULL, record));
+    find_last_boot(gc, former, &boot);
+    add_to_history(gc, name, &boot);
 }

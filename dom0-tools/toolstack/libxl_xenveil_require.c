@@ -11,37 +11,25 @@
 
 #include <xenguest_xenveil.h>
 
-#define KEY_CHARACTERS "abcdefghijklmnopqrstuvwxyz0123456789._"
-
-/* Without its prefix a setting goes to QEMU, and a PVH guest has none. */
 static const char *check_stray_settings(libxl__gc *gc,
                                         const libxl_domain_build_info *info)
 {
-    char **arg;
+    char complaint[XENVEIL_COMPLAINT_SIZE], **arg;
 
-    for (arg = info->extra; arg && *arg; arg++) {
-        size_t length = strspn(*arg, KEY_CHARACTERS);
-        const char *name = libxl__strndup(gc, *arg, length);
-
-        if ((*arg)[length] != '=' || libxl__xenveil_is_setting(*arg))
-            continue;
-
-        if (xc_xenveil_resembles_setting(name))
-            return GCSPRINTF("\"%.60s=\" is no setting; write xenveil.kaslr=, "
-                             "xenveil.khide= or xenveil.khide_memory=", name);
-    }
+    for (arg = info->extra; arg && *arg; arg++)
+        if (xenveil_is_stray_setting(complaint, *arg))
+            return libxl__strdup(gc, complaint);
 
     return NULL;
 }
 
-static const char *check_required(libxl__gc *gc,
-                                  const libxl_domain_build_info *info,
+static const char *check_required(const libxl_domain_build_info *info,
                                   const libxl__domain_build_state *state,
                                   struct xc_dom_image *dom)
 {
-    libxl__xenveil_settings settings = libxl__xenveil_settings_of(gc, info);
+    struct xenveil_settings settings = libxl__xenveil_settings_of(info);
 
-    /* The builder checks these as it parses their kernel. */
+    /* The builder checks a guest that has keys when it parses the kernel. */
     if (settings.kaslr || settings.khide)
         return NULL;
 
@@ -62,7 +50,7 @@ int libxl__xenveil_check_build(libxl__gc *gc, uint32_t domid,
                                struct xc_dom_image *dom)
 {
     const char *complaint = check_stray_settings(gc, info) ?:
-                            check_required(gc, info, state, dom);
+                            check_required(info, state, dom);
 
     if (complaint)
         LOGD(ERROR, domid, "xenveil: %s", complaint);

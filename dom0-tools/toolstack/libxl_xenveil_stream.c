@@ -2,8 +2,8 @@
 /*
  * The stream record that carries a guest's protection through save, restore
  * and migration: a header, the layout record, KHide's state, and a checksum.
- * libxenguest reads memory through foreign maps, so by itself it saves only
- * the shadow.
+ * libxenguest reads memory through foreign maps, which show filler in place of
+ * hidden code, so the code has to travel in this record.
  */
 
 #include "libxl_osdeps.h" /* must come before any other headers */
@@ -11,13 +11,13 @@
 #include "libxl_internal.h"
 #include "libxl_xenveil.h"
 
-#include <yajl/yajl_parse.h>
 #include <zlib.h>
 
 #include <xenguest_xenveil.h>
 
 #define RECORD_VERSION  2
-#define MAX_LAYOUT_SIZE (64U << 10)
+/* A real record has a few hundred bytes. Parsing takes quadratic time. */
+#define MAX_LAYOUT_SIZE (4U << 10)
 
 typedef struct {
     uint32_t version;
@@ -33,7 +33,7 @@ static bool has_checksum(const record_header *header)
     return header->version >= 2;
 }
 
-/* The stream pads its records, but no checksum would cover that padding. */
+/* The record pads itself, as the checksum would miss the stream's padding. */
 static uint64_t record_length(const record_header *header)
 {
     uint64_t length = sizeof(*header) + (uint64_t)header->layout_size +
@@ -48,23 +48,6 @@ static record_checksum checksum_of(const void *body, uint32_t length)
     return crc32(0, body, length - sizeof(record_checksum));
 }
 
-/* Anything else could add fields of its own to a line of the history. */
-static bool is_one_json_value(const uint8_t *text, size_t size)
-{
-    /* libxl's own parsers allow any text after the value. */
-    yajl_handle parser = yajl_alloc(NULL, NULL, NULL);
-    bool valid;
-
-    if (!parser)
-        return false;
-
-    valid = yajl_parse(parser, text, size) == yajl_status_ok &&
-            yajl_complete_parse(parser) == yajl_status_ok;
-    yajl_free(parser);
-
-    return valid;
-}
-
 static bool is_intact(const record_header *header, const void *body,
                       uint32_t length)
 {
@@ -74,7 +57,7 @@ static bool is_intact(const record_header *header, const void *body,
         length != record_length(header))
         return false;
     if (header->layout_size &&
-        !is_one_json_value(body + sizeof(*header), header->layout_size))
+        !libxl__xenveil_is_json(body + sizeof(*header), header->layout_size))
         return false;
     if (!has_checksum(header))
         return true;
@@ -221,7 +204,7 @@ int libxl__xenveil_restore(libxl__gc *gc, libxl__domain_create_state *dcs,
         return ERROR_FAIL;
     }
 
-    /* Each would add to the history of layouts, which keeps only the last. */
+    /* Repeated records could push earlier boots out of the layout history. */
     if (dcs->build_state.xenveil_restored) {
         LOGD(ERROR, domid, "xenveil: the saved protection is corrupt, as it "
              "comes twice; restore from another copy");
@@ -230,7 +213,7 @@ int libxl__xenveil_restore(libxl__gc *gc, libxl__domain_create_state *dcs,
     dcs->build_state.xenveil_restored = true;
 
     if (header.khide_size &&
-        !libxl__xenveil_settings_of(gc, &dcs->guest_config->b_info).khide) {
+        !libxl__xenveil_settings_of(&dcs->guest_config->b_info).khide) {
         LOGD(ERROR, domid, "xenveil: the guest was saved with its code "
              "hidden; restore it with khide = 1");
         return ERROR_INVAL;
@@ -249,18 +232,11 @@ int libxl__xenveil_restore(libxl__gc *gc, libxl__domain_create_state *dcs,
                          header.khide_size);
 }
 
-static bool is_shuffled(const protection *found)
-{
-    static const char mode[] = "\"mode\": \"function\"";
-
-    return memmem(found->layout, found->layout_size, mode, strlen(mode));
-}
-
 int libxl__xenveil_end_restore(libxl__gc *gc,
                                const libxl__domain_create_state *dcs)
 {
-    libxl__xenveil_settings asked =
-        libxl__xenveil_settings_of(gc, &dcs->guest_config->b_info);
+    struct xenveil_settings asked =
+        libxl__xenveil_settings_of(&dcs->guest_config->b_info);
     const char *missing = NULL;
     protection found;
     int rc;
@@ -274,7 +250,8 @@ int libxl__xenveil_end_restore(libxl__gc *gc,
 
     if (asked.kaslr && !found.layout_size)
         missing = "kaslr";
-    else if (asked.shuffle && !is_shuffled(&found))
+    else if (asked.shuffle &&
+             !libxl__xenveil_is_shuffled(gc, found.layout, found.layout_size))
         missing = "kaslr = \"function\"";
     else if (asked.khide && !dcs->build_state.khide_restored)
         missing = "khide";

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: LGPL-2.1-only */
-/* What xenveil adds to libxenguest.  For libxl alone: it is not installed. */
+/* What xenveil adds to libxenguest.  Only libxl uses this header. */
 
 #ifndef XENGUEST_XENVEIL_H
 #define XENGUEST_XENVEIL_H
@@ -42,9 +42,6 @@ const char *xc_dom_xenveil_check_keyless(struct xc_dom_image *dom,
                                          size_t size, const char *cmdline,
                                          bool pv);
 
-/* Is @name meant for one of xenveil's settings?  It need not be misspelt. */
-bool xc_xenveil_resembles_setting(const char *name);
-
 /* The rest return 0, or -1 with errno set. */
 
 /* Fills in the header of @op.  Buffers must be hypercall buffers. */
@@ -55,7 +52,7 @@ int xc_khide_op(xc_interface *xch, uint32_t domid, unsigned int cmd,
 int xc_khide_save(xc_interface *xch, uint32_t domid, void **state,
                   size_t *size);
 
-/* Into a domain that has KHide enabled and its memory restored. */
+/* The domain must have KHide enabled, and its memory restored. */
 int xc_khide_restore(xc_interface *xch, uint32_t domid, const void *state,
                      size_t size);
 

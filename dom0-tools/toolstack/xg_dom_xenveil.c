@@ -6,9 +6,8 @@
 #include "xg_private.h"
 #include "xenguest_xenveil.h"
 #include "kaslr/kaslr.h"
-#include "kaslr/near-miss.h"
+#include "kaslr/obstacles.h"
 #include "kaslr/require.h"
-#include "kaslr/xenveil-note.h"
 
 #include <xen/arch-x86/hvm/start_info.h>
 
@@ -16,7 +15,7 @@
 #define UNMAPPABLE    "the guest's memory cannot be mapped; see xl dmesg"
 #define UNREADABLE    "the kernel cannot be read, or is empty; check kernel="
 
-/* Above its modules hvmloader tests 4 MiB, which must not be the entry area. */
+/* hvmloader overwrites 4 MiB above its modules, so those must end early. */
 #define HVMLOADER_LIMIT (8U << 20)
 
 struct randomizer {
@@ -77,7 +76,7 @@ static const char *take_over(struct xc_dom_image *dom,
     return NULL;
 }
 
-/* @bootable says whether the stock builder takes it too. */
+/* Sets @bootable to whether the stock builder accepts the kernel too. */
 static enum kaslr_error unpack(struct xc_dom_image *dom,
                                struct kaslr_image *image, bool relocate,
                                bool *bootable)
@@ -89,7 +88,7 @@ static enum kaslr_error unpack(struct xc_dom_image *dom,
     if ( container && container != KASLR_NOT_BZIMAGE )
         return container;
 
-    /* Against a payload that lies.  Some decoders double their buffer. */
+    /* A payload may lie about its size.  Some decoders double their buffer. */
     if ( !container )
         xc_dom_kernel_max_size(dom, 2 * (payload.unpacked_size + payload.size));
 
@@ -111,7 +110,7 @@ static const char *check_demands(struct xc_dom_image *dom,
                                  const struct kaslr_guest *guest,
                                  const struct kaslr_image *image)
 {
-    char complaint[KASLR_COMPLAINT_SIZE];
+    char complaint[XENVEIL_COMPLAINT_SIZE];
 
     if ( kaslr_meets_demands(complaint, demands, guest, image) )
         return NULL;
@@ -125,24 +124,47 @@ static const char *parse(struct xc_dom_image *dom, struct xc_dom_image *file,
 {
     struct kaslr_demands demands;
     struct kaslr_image image;
+    const char *complaint;
     bool bootable;
     enum kaslr_error error = unpack(file, &image, guest->kaslr, &bootable);
 
     if ( error )
         return kaslr_strerror(error);
 
-    if ( !guest->hvm && (!bootable || file->parms->phys_entry == UNSET_ADDR32) )
-        return "the kernel cannot boot as a PVH guest; use one built with "
-               "CONFIG_XEN_PVH=y";
-
-    if ( guest->khide && !(image.layers & XENVEIL_LAYER_KHIDE) )
-        return "the kernel does not support KHide; boot xenveil's guest "
-               "kernel (CONFIG_XENVEIL_KHIDE=y), or set khide = 0";
+    complaint =
+        xenveil_entry_obstacle(guest->hvm ? XENVEIL_TYPE_HVM : XENVEIL_TYPE_PVH,
+                               bootable &&
+                               file->parms->phys_entry != UNSET_ADDR32) ?:
+        xenveil_kernel_obstacle(image.layers, guest->khide);
+    if ( complaint )
+        return complaint;
 
     kaslr_read_demands(&demands, dom->cmdline ?: "");
 
     return (guest->kaslr ? take_over(file, &image, guest->shuffle) : NULL) ?:
            check_demands(dom, &demands, guest, &image);
+}
+
+/*
+ * If even the entry area and the ramdisk do not fit, the stock builder fails
+ * before the kernel is placed, and names no remedy.
+ */
+static bool has_room_for_entry(const struct xc_dom_image *dom)
+{
+    uint64_t end = KASLR_ENTRY_ADDRESS + KASLR_ENTRY_SIZE;
+    unsigned int i;
+
+    for ( i = 0; i < dom->num_modules; i++ )
+    {
+        const struct xc_dom_module *module = &dom->modules[i];
+        /* The builder unpacks a ramdisk that is in gzip. */
+        size_t unzipped = xc_dom_check_gzip(dom->xch, module->blob,
+                                            module->size);
+
+        end += ROUNDUP(max(module->size, unzipped), XC_PAGE_SHIFT);
+    }
+
+    return end < (uint64_t)dom->target_pages << XC_PAGE_SHIFT;
 }
 
 const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
@@ -152,10 +174,13 @@ const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
         .kaslr = kaslr, .shuffle = shuffle, .khide = khide,
     };
 
+    if ( kaslr && !has_room_for_entry(dom) )
+        return kaslr_strerror(KASLR_NO_ROOM);
+
     return parse(dom, dom, &guest);
 }
 
-/* A second image, for the builder's decompressors alone. */
+/* Makes a second image, only to run the builder's decompressors on a file. */
 static struct xc_dom_image *allocate_file(const struct xc_dom_image *dom)
 {
     struct xc_dom_image *file = xc_dom_allocate(dom->xch, dom->cmdline, NULL);
@@ -201,11 +226,6 @@ const char *xc_dom_xenveil_check_keyless(struct xc_dom_image *dom,
     xc_dom_release(file);
 
     return complaint;
-}
-
-bool xc_xenveil_resembles_setting(const char *name)
-{
-    return xenveil_near_miss(name);
 }
 
 /* hvmloader may take the pages for its tables from the end of a RAM range. */
@@ -262,7 +282,7 @@ static const char *load_kernel(struct xc_dom_image *dom,
     if ( error )
         return kaslr_strerror(error);
 
-    /* Not through xc_dom_pfn_to_ptr(), which would log the address. */
+    /* xc_dom_pfn_to_ptr() would log the kernel's secret address. */
     entry = xc_dom_seg_to_ptr(dom, entry_area);
     kernel = !entry ? NULL :
              xc_map_foreign_range(dom->xch, dom->guest_domid, size,
@@ -301,12 +321,12 @@ const char *xc_dom_kaslr_load(struct xc_dom_image *dom, const char **record)
 
 void xc_dom_kaslr_use_firmware(struct xc_dom_image *dom)
 {
-    /* The builder only reads it. */
+    /* The cast is safe, as the builder only reads the firmware. */
     dom->system_firmware_module.data = (uint8_t *)kaslr_firmware;
     dom->system_firmware_module.length = KASLR_FIRMWARE_SIZE;
 }
 
-/* At KASLR_START_INFO.  The ramdisk follows it. */
+/* An HVM guest has this at KASLR_START_INFO, and its ramdisk behind it. */
 struct start_area {
     struct hvm_start_info info;
     struct hvm_modlist_entry ramdisk;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: LGPL-2.1-only */
 /*
- * Hands xenveil's config keys to libxl, which is what judges their values, and
- * refuses what libxl cannot see: a misspelt key, and the name of one.
+ * Hands xenveil's config keys to libxl, which judges their values.  libxl never
+ * sees the names of keys, so a complaint that has to name one is made here.
  */
 
 #include <errno.h>
@@ -19,15 +19,10 @@
 /* libxlutil has no call that lists a config's keys. */
 #include "../libs/util/libxlu_internal.h"
 
-#include "near-miss.h"
+#include "xenveil/near-miss.h"
+#include "xenveil/obstacles.h"
 
-static const struct {
-    const char *name, *off;
-} keys[] = {
-    { "kaslr", "off" },
-    { "khide", "0" },
-    { "khide_memory", NULL },
-};
+static const char *const keys[] = { "kaslr", "khide", "khide_memory" };
 
 #define NR_KEYS (sizeof(keys) / sizeof(*keys))
 
@@ -45,13 +40,13 @@ static bool is_own_key(const char *name)
     size_t i;
 
     for (i = 0; i < NR_KEYS; i++)
-        if (!strcmp(name, keys[i].name))
+        if (!strcmp(name, keys[i]))
             return true;
 
     return false;
 }
 
-/* The lexer lets only letters, digits, "." and "_" into a key. */
+/* A key is safe to print: it has only letters, digits, "." and "_". */
 static void refuse_near_misses(const XLU_Config *config)
 {
     const XLU_ConfigSetting *setting;
@@ -76,25 +71,39 @@ static const char *firmware_key(const XLU_Config *config,
 
     if (b_info->u.hvm.bios == LIBXL_BIOS_TYPE_UNKNOWN ||
         b_info->u.hvm.bios == LIBXL_BIOS_TYPE_SEABIOS)
-        return b_info->u.hvm.system_firmware ? "bios_path_override" : NULL;
+        return b_info->u.hvm.system_firmware ? "bios_path_override=" : NULL;
 
     if (!xlu_cfg_get_string(config, "bios", &value, 1) &&
         !libxl_bios_type_from_string(value, &named) &&
         named == b_info->u.hvm.bios)
-        return "bios";
+        return "bios=";
 
-    return "firmware";
+    return "firmware=";
 }
 
+/* libxl would refuse the firmware too, but could not name the key. */
 static void refuse_firmware(const XLU_Config *config,
                             const libxl_domain_build_info *b_info)
 {
-    const char *key;
+    struct xenveil_config facts = {
+        .type = XENVEIL_TYPE_HVM, .names_kernel = true,
+    };
+    char buffer[XENVEIL_COMPLAINT_SIZE], **arg;
+    struct xenveil_settings settings;
+    const char *complaint;
 
-    if (b_info->type == LIBXL_DOMAIN_TYPE_HVM && b_info->kernel &&
-        (key = firmware_key(config, b_info))) {
-        fprintf(stderr, "xenveil: a protected HVM guest with kernel= starts "
-                "without a BIOS or UEFI; remove %s=\n", key);
+    xenveil_default_settings(&settings);
+    for (arg = b_info->extra; arg && *arg; arg++)
+        xenveil_apply_setting(buffer, &settings, *arg);
+
+    if (b_info->type != LIBXL_DOMAIN_TYPE_HVM || !b_info->kernel ||
+        (!settings.kaslr && !settings.khide))
+        return;
+
+    facts.firmware = firmware_key(config, b_info);
+    complaint = xenveil_config_obstacle(buffer, &facts, settings.khide);
+    if (complaint) {
+        fprintf(stderr, "xenveil: %s\n", complaint);
         exit(EXIT_FAILURE);
     }
 }
@@ -108,23 +117,21 @@ void parse_xenveil_config(XLU_Config *config, libxl_domain_build_info *b_info)
     for (i = 0; i < NR_KEYS; i++) {
         const char *value;
         char *setting;
-        int e = xlu_cfg_get_string(config, keys[i].name, &value, 1);
+        int e = xlu_cfg_get_string(config, keys[i], &value, 1);
 
         if (e && e != ESRCH) {
             fprintf(stderr, "xl: %s is a list; give it a single value\n",
-                    keys[i].name);
+                    keys[i]);
             exit(EXIT_FAILURE);
         }
 
-        /* A guest that asks for nothing stays fit for stock Xen. */
-        if (e || (keys[i].off && !strcmp(value, keys[i].off)))
+        /* Without settings, the guest can still migrate to stock Xen. */
+        if (e || xenveil_key_is_off(keys[i], value))
             continue;
 
-        /* The keys that can be off are those that ask for a protection. */
-        if (keys[i].off)
-            refuse_firmware(config, b_info);
-
-        xasprintf(&setting, "xenveil.%s=%s", keys[i].name, value);
+        xasprintf(&setting, XENVEIL_PREFIX "%s=%s", keys[i], value);
         append(&b_info->extra, setting);
     }
+
+    refuse_firmware(config, b_info);
 }

@@ -31,7 +31,7 @@ static unsigned int digit(char c)
     return c >= 'a' && c <= 'f' ? c - 'a' + 10 : 16;
 }
 
-/* As Linux's memparse(), which also wraps around. */
+/* Reads a size as Linux's memparse() does, which also wraps on overflow. */
 static uint64_t parse_size(const char **text)
 {
     static const char units[] = "kmgtpe";

@@ -4,7 +4,7 @@
 #ifndef XENVEIL_ENTRY_H
 #define XENVEIL_ENTRY_H
 
-/* Where stock Xen starts Linux, so the ramdisk stays out of ZONE_DMA. */
+/* Stock Xen starts Linux here too, so the ramdisk behind is above ZONE_DMA. */
 #define KASLR_ENTRY_ADDRESS  0x1000000
 
 #define KASLR_ENTRY_TARGET   0x0ff8     /* the kernel's entry; stack below */
@@ -19,7 +19,7 @@
 #define KASLR_START_INFO       (KASLR_ENTRY_ADDRESS + KASLR_ENTRY_SIZE)
 #define KASLR_START_MEMMAP_MAX 127
 
-/* What one PDPT maps. */
+/* The entry area has one PDPT, which maps this much. */
 #define KASLR_PHYSICAL_LIMIT (512ULL << 30)
 
 #endif /* XENVEIL_ENTRY_H */

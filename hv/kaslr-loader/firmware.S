@@ -7,7 +7,7 @@
  * A real BIOS would get the kernel from QEMU, which keeps a copy that the guest
  * can read at any time.
  *
- * To the host this is data.  hvmloader puts it right below 1 MiB.
+ * Only the guest runs this code.  hvmloader puts it right below 1 MiB.
  */
 
 #include "entry.h"
@@ -55,7 +55,7 @@ protected_mode:
         mov     %eax, %es
         mov     %eax, %ss
 
-        /* A kernel boots once.  reboot=bios and S3 come here again. */
+        /* reboot=bios and S3 return here, but a kernel cannot boot twice. */
         btsl    $0, GUEST(has_run)
         jc      reboot
 
@@ -93,7 +93,7 @@ protected_mode:
         mov     $KASLR_ENTRY_ADDRESS, %eax
         jmp     *%eax
 
-        /* A triple fault.  The null descriptor serves as an empty IDT. */
+        /* Reboot by a triple fault.  The null descriptor gives an empty IDT. */
 reboot:
         lidt    GUEST(gdt)
         ud2

@@ -6,7 +6,7 @@
 
 #include "plan.h"
 
-/* What is left to do. */
+/* The relocations and references that have not been applied yet. */
 struct fixups {
     uint32_t base;              /* position 0, as the relocations have it */
     uint64_t offset;
@@ -15,12 +15,12 @@ struct fixups {
     struct kaslr_relocs refs;
     uint32_t last_ref;
     uint32_t nr_units;
-    const uint32_t *unit_moves; /* and a 0 for all that stays put */
+    const uint32_t *unit_moves; /* ends in a 0, for targets in no unit */
 };
 
 /*
- * A copy of what was linked at @start.  Unless it stays put, @moves says how
- * far each 2^@shift bytes of it are going to move.
+ * A copy of the bytes that were linked at @start.  @moves says how far each
+ * 2^@shift of them are going to move, and is NULL if they stay in place.
  */
 struct window {
     uint8_t *bytes;
@@ -30,8 +30,8 @@ struct window {
 };
 
 /*
- * Each list stops at its first entry outside the window.  An entry that is in
- * no window therefore stays in its list for good.
+ * Applies each list up to its first entry outside the window.  An entry that is
+ * in no window is thus left over at the end, which shows a corrupt image.
  */
 void kaslr_fix_up(struct fixups *fixups, struct window window);
 

@@ -30,6 +30,11 @@
 
 enum { PT_LOAD = 1, PT_NOTE = 4, EM_X86_64 = 62, NT_GNU_BUILD_ID = 3 };
 
+enum kaslr_error kaslr_check_expansion(uint64_t packed, uint64_t unpacked)
+{
+    return unpacked > MAX_PADDING + MAX_RATIO * packed ? KASLR_BOMB : KASLR_OK;
+}
+
 enum kaslr_error kaslr_check_bzimage(struct kaslr_payload *payload,
                                      const void *file, size_t size)
 {
@@ -62,8 +67,7 @@ enum kaslr_error kaslr_check_bzimage(struct kaslr_payload *payload,
     if ( payload->unpacked_size > KASLR_MAX_IMAGE_SIZE )
         return KASLR_TOO_LARGE;
 
-    return payload->unpacked_size > MAX_PADDING + MAX_RATIO * length
-           ? KASLR_BOMB : KASLR_OK;
+    return kaslr_check_expansion(length, payload->unpacked_size);
 }
 
 static enum kaslr_error parse_notes(struct kaslr_image *image,
@@ -135,7 +139,7 @@ static enum kaslr_error parse_segment(struct kaslr_image *image,
     if ( image->nr_segments == KASLR_MAX_SEGMENTS )
         return KASLR_TOO_LARGE;
 
-    /* kaslr_load() makes one pass upwards. */
+    /* Segments must ascend, as kaslr_load() makes one pass upwards. */
     if ( file_size > memory_size || address < image->span.end ||
          (alignment & (alignment - 1)) || alignment > KASLR_MAX_IMAGE_SIZE )
         return KASLR_CORRUPT;
@@ -270,7 +274,7 @@ enum kaslr_error kaslr_parse(struct kaslr_image *image, const void *payload,
          image->span.start % KASLR_ALIGN )
         return KASLR_NOT_LINUX;
 
-    /* objcopy puts the section headers last. */
+    /* objcopy puts the section headers last, so the relocations follow them. */
     end = shoff + shsize;
 
     return find_plan(image, elf, size, shoff, shsize) ?:

@@ -19,7 +19,7 @@ static bool skip_names(const uint8_t *dest, uint32_t *at, uint32_t end,
     return *at < end;
 }
 
-/* Where the name of every 256th symbol is. */
+/* The markers say where the name of every 256th symbol starts. */
 static bool write_markers(uint8_t *dest, const struct kaslr_plan *plan,
                           const uint32_t *order)
 {
@@ -73,8 +73,9 @@ static void renumber(uint32_t *numbers, uint32_t *starts,
 }
 
 /*
- * The symbols' numbers, sorted by name, in three big-endian bytes each.  Equal
- * names keep their places, so that a listing by name is the same in any order.
+ * The index holds the symbols' numbers, sorted by name, in three big-endian
+ * bytes each.  Symbols of equal name keep their places in it, so that a listing
+ * by name reveals nothing of the functions' order.
  */
 static bool write_name_index(uint8_t *index, uint32_t count,
                              const uint32_t *numbers)

@@ -85,7 +85,7 @@ struct kaslr_relocs {
     size_t count;
 };
 
-/* Points into the payload, which must outlive it. */
+/* An image points into the payload, which must outlive it. */
 struct kaslr_image {
     struct kaslr_segment segments[KASLR_MAX_SEGMENTS];
     unsigned int nr_segments;
@@ -140,10 +140,13 @@ struct kaslr_layout {
     uint64_t physical_slots;
 };
 
+/* Refuses a bomb: no kernel's @packed bytes grow to so many @unpacked ones. */
+enum kaslr_error kaslr_check_expansion(uint64_t packed, uint64_t unpacked);
+
 enum kaslr_error kaslr_check_bzimage(struct kaslr_payload *payload,
                                      const void *file, size_t size);
 
-/* Needs no relocations, so it also serves to learn a kernel's layers. */
+/* This accepts a kernel without relocations, to learn its layers. */
 enum kaslr_error kaslr_parse(struct kaslr_image *image, const void *payload,
                              size_t size);
 enum kaslr_error kaslr_check_relocatable(const struct kaslr_image *image);
@@ -178,7 +181,7 @@ enum kaslr_error kaslr_parse_plan(struct kaslr_plan *plan,
 void kaslr_draw_order(uint32_t *order, uint32_t nr_units,
                       const uint8_t seed[KASLR_SEED_SIZE]);
 
-/* How far each unit moves, modulo 2^32.  Returns whether any does. */
+/* Writes how far each unit moves, modulo 2^32.  Returns whether any does. */
 bool kaslr_unit_moves(uint32_t *moves, const struct kaslr_plan *plan,
                       const uint32_t *order);
 

@@ -20,7 +20,7 @@ struct loader {
     uint32_t *scratch;
 };
 
-/* Of @segment, whose bytes up to loader->filled are done. */
+/* Returns the first byte of @segment that has not been copied yet. */
 static const uint8_t *source(const struct loader *loader,
                              const struct kaslr_segment *segment)
 {
@@ -87,7 +87,7 @@ static void zero_until(struct loader *loader, uint64_t end)
     loader->filled = end;
 }
 
-/* Anybody may read /sys/kernel/notes (CVE-2024-26816). */
+/* Notes must not be relocated: all may read them in sysfs (CVE-2024-26816). */
 static void restore_notes(const struct loader *loader,
                           const struct kaslr_segment *segment)
 {

@@ -6,8 +6,6 @@
 
 #include "near-miss.h"
 
-#define MAX_KEY 255
-
 /* A slip is a letter too many, too few or wrong, or two that changed places. */
 static bool within(const char *a, const char *b, unsigned int slips)
 {
@@ -26,13 +24,13 @@ static bool within(const char *a, const char *b, unsigned int slips)
                           within(a + 2, b + 2, slips))));
 }
 
-/* For a word in which no letter comes twice. */
+/* No letter may come twice in @word. */
 static bool is_jumbled(const char *key, const char *word)
 {
     return strlen(key) == strlen(word) && !word[strspn(word, key)];
 }
 
-/* Two slips from so short a word are other words, such as "kasan". */
+/* Only one slip is allowed, as two turn "kaslr" into words like "kasan". */
 static bool resembles(const char *key, const char *word)
 {
     return strstr(key, word) || within(key, word, 1) || is_jumbled(key, word);
@@ -40,10 +38,10 @@ static bool resembles(const char *key, const char *word)
 
 const char *xenveil_near_miss(const char *key)
 {
-    char bare[MAX_KEY + 1] = "";
+    char bare[XENVEIL_MAX_KEY + 1] = "";
     size_t length = 0;
 
-    for ( ; *key && length < MAX_KEY; key++ )
+    for ( ; *key && length < XENVEIL_MAX_KEY; key++ )
         if ( *key != '_' && *key != '.' )
             bare[length++] = *key;
 

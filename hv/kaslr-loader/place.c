@@ -88,7 +88,7 @@ enum kaslr_error kaslr_place(struct kaslr_layout *layout,
     return KASLR_OK;
 }
 
-/* Fisher and Yates, inside out. */
+/* This is the "inside-out" form of the Fisher-Yates shuffle. */
 void kaslr_draw_order(uint32_t *order, uint32_t nr_units,
                       const uint8_t seed[KASLR_SEED_SIZE])
 {

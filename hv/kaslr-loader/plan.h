@@ -56,9 +56,10 @@ struct plan_table {
 };
 
 /*
- * A reference is any other 32 bits that change when units move: their
- * distance from the reference before, and the unit that they point into.
- * Unit nr_units stands for all that stays put.  Higher ones bridge a gap.
+ * A reference is a 32-bit field, other than a row's key, that changes when
+ * units move.  Its entry holds its distance from the reference before, and the
+ * unit that it points into.  Unit nr_units stands for any target that does not
+ * move.  An entry with a higher unit changes nothing, and only adds distance.
  */
 #define PLAN_REF_GAP        0x7ff
 #define PLAN_REF_RELATIVE   0x800

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Written out because libxenguest links no crypto library. */
+/* ChaCha20 is written out here, as libxenguest links no crypto library. */
 
 #include "bytes.h"
 #include "random.h"

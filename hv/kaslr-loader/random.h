@@ -12,7 +12,7 @@ struct kaslr_random {
     unsigned int used;
 };
 
-/* The nonce, so that the guest's memory has no say in the order. */
+/* Each use has its own nonce, so the order depends on the seed alone. */
 enum kaslr_stream {
     KASLR_STREAM_BASE,
     KASLR_STREAM_ORDER,

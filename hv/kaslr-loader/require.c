@@ -7,20 +7,24 @@
 #include "require.h"
 #include "xenveil-note.h"
 
+#define LACKS(option) \
+    "the kernel lacks it; boot xenveil's guest kernel (CONFIG_XENVEIL_" \
+    option "=y)"
+
 static const struct {
     const char *name;
     uint32_t declared;          /* its bit in the kernel's note */
-    const char *switch_off;
+    const char *undeclared, *switch_off;
 } layers[KASLR_LAYERS] = {
-    { "kaslr", 0, "its command line has nokaslr; remove that" },
-    { "fgkaslr", XENVEIL_LAYER_FGKASLR, NULL },
-    { "diversity", XENVEIL_LAYER_DIVERSITY, NULL },
-    { "khide", XENVEIL_LAYER_KHIDE, NULL },
-    { "lazarus", XENVEIL_LAYER_LAZARUS,
+    { "kaslr", 0, NULL, "its command line has nokaslr; remove that" },
+    { "fgkaslr", XENVEIL_LAYER_FGKASLR, LACKS("FGKASLR"), NULL },
+    { "diversity", XENVEIL_LAYER_DIVERSITY, LACKS("DIVERSITY"), NULL },
+    { "khide", XENVEIL_LAYER_KHIDE, LACKS("KHIDE"), NULL },
+    { "lazarus", XENVEIL_LAYER_LAZARUS, LACKS("LAZARUS"),
       "its command line has lazarus=off; remove that" },
-    { "flare", XENVEIL_LAYER_FLARE,
+    { "flare", XENVEIL_LAYER_FLARE, LACKS("FLARE"),
       "its command line has flare=off; remove that" },
-    { "adelie", XENVEIL_LAYER_ADELIE,
+    { "adelie", XENVEIL_LAYER_ADELIE, LACKS("ADELIE"),
       "its command line has adelie.period_ms=0; remove that" },
 };
 
@@ -30,7 +34,7 @@ static bool is_space(char c)
     return c == ' ' || (c >= '\t' && c <= '\r') || (unsigned char)c == 0xa0;
 }
 
-/* As Linux's next_arg().  Returns the name, and moves *@rest behind it all. */
+/* Splits off a parameter as Linux's next_arg() does, and returns its name. */
 static char *next_parameter(char **rest, char **value)
 {
     char *name = *rest, *end, *p;
@@ -53,7 +57,7 @@ static char *next_parameter(char **rest, char **value)
     if ( quoted && end[-1] == '"' )
         end[-1] = '\0';
 
-    /* The two are the same in a name. */
+    /* Linux takes "-" for "_" in the name of a parameter. */
     for ( p = name; *value && (p = strchr(p, '-')); )
         *p = '_';
 
@@ -74,7 +78,7 @@ static void read_required(struct kaslr_demands *demands, const char *list)
         if ( i < KASLR_LAYERS )
             demands->required[i] = true;
         else if ( !*demands->unknown )
-            /* It goes to a terminal, and a boot menu is the guest's. */
+            /* The guest writes its boot menu, and this goes to a terminal. */
             for ( i = 0; i < length && i < sizeof(demands->unknown) - 1; i++ )
                 demands->unknown[i] = list[i] >= ' ' && list[i] <= '~'
                                       ? list[i] : '?';
@@ -84,7 +88,7 @@ static void read_required(struct kaslr_demands *demands, const char *list)
     }
 }
 
-/* As Linux's kstrtobool(), which looks no further than it must. */
+/* Like Linux's kstrtobool(), this reads only the first letter or two. */
 static void read_switch(bool *off, const char *value)
 {
     if ( strspn(value, "oO") == 1 )
@@ -105,7 +109,7 @@ void kaslr_read_demands(struct kaslr_demands *demands, const char *cmdline)
     *demands = (struct kaslr_demands){};
     strncat(copy, cmdline, KASLR_MAX_CMDLINE);
 
-    /* The decompressor looks for this one, and knows no "--" or quotes. */
+    /* The decompressor reads "nokaslr", and knows neither "--" nor quotes. */
     off[KASLR_LAYER_KASLR] =
         kaslr_apply_cmdline(&memory, copy) == KASLR_NOKASLR;
 
@@ -130,7 +134,7 @@ void kaslr_read_demands(struct kaslr_demands *demands, const char *cmdline)
     }
 }
 
-/* "xenveil randomize" or the kernel's own decompressor may do the work. */
+/* Without the key, "xenveil randomize" or the decompressor may draw a base. */
 static const char *without_kaslr_key(const struct kaslr_demands *demands,
                                      const struct kaslr_guest *guest,
                                      const struct kaslr_image *image)
@@ -148,15 +152,15 @@ static const char *without_kaslr_key(const struct kaslr_demands *demands,
                          "one built with CONFIG_RANDOMIZE_BASE=y";
 }
 
-static const char *obstacle(enum kaslr_layer layer,
-                            const struct kaslr_demands *demands,
-                            const struct kaslr_guest *guest,
-                            const struct kaslr_image *image)
+const char *kaslr_layer_obstacle(enum kaslr_layer layer,
+                                 const struct kaslr_demands *demands,
+                                 const struct kaslr_guest *guest,
+                                 const struct kaslr_image *image)
 {
     if ( layers[layer].declared & ~image->layers )
-        return "the kernel lacks it; boot xenveil's guest kernel";
+        return layers[layer].undeclared;
 
-    /* Whether "xenveil randomize" shuffled it, the kernel checks itself. */
+    /* Only the kernel can tell whether "xenveil randomize" has shuffled it. */
     if ( layer == KASLR_LAYER_DIVERSITY ||
          (layer == KASLR_LAYER_FGKASLR && image->randomized) )
         return NULL;
@@ -183,7 +187,7 @@ static const char *obstacle(enum kaslr_layer layer,
     }
 }
 
-bool kaslr_meets_demands(char complaint[KASLR_COMPLAINT_SIZE],
+bool kaslr_meets_demands(char complaint[XENVEIL_COMPLAINT_SIZE],
                          const struct kaslr_demands *demands,
                          const struct kaslr_guest *guest,
                          const struct kaslr_image *image)
@@ -197,11 +201,11 @@ bool kaslr_meets_demands(char complaint[KASLR_COMPLAINT_SIZE],
         if ( demands->required[layer] )
         {
             name = layers[layer].name;
-            reason = obstacle(layer, demands, guest, image);
+            reason = kaslr_layer_obstacle(layer, demands, guest, image);
         }
 
     if ( reason )
-        snprintf(complaint, KASLR_COMPLAINT_SIZE,
+        snprintf(complaint, XENVEIL_COMPLAINT_SIZE,
                  "xenveil.require= names \"%s\", but %s, or take \"%s\" off "
                  "that list", name, reason, name);
 

@@ -1,13 +1,14 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * xenveil.require=, before the guest starts.  Only xenveil's kernel knows the
- * parameter, so the builder has to honour it for any other.
+ * Judges xenveil.require= before the guest starts.  Only xenveil's kernel knows
+ * that parameter, so the builder has to honour it for any other.
  */
 
 #ifndef XENVEIL_REQUIRE_H
 #define XENVEIL_REQUIRE_H
 
 #include "kaslr.h"
+#include "settings.h"
 
 /* Linux cuts its command line here. */
 #define KASLR_MAX_CMDLINE 2047
@@ -37,12 +38,16 @@ struct kaslr_guest {
     bool kaslr, shuffle, khide;
 };
 
-#define KASLR_COMPLAINT_SIZE 256
-
 void kaslr_read_demands(struct kaslr_demands *demands, const char *cmdline);
 
+/* Returns NULL, or why the guest would lack @layer, and the remedy. */
+const char *kaslr_layer_obstacle(enum kaslr_layer layer,
+                                 const struct kaslr_demands *demands,
+                                 const struct kaslr_guest *guest,
+                                 const struct kaslr_image *image);
+
 /* Can every required layer be in force?  If not, writes cause and remedy. */
-bool kaslr_meets_demands(char complaint[KASLR_COMPLAINT_SIZE],
+bool kaslr_meets_demands(char complaint[XENVEIL_COMPLAINT_SIZE],
                          const struct kaslr_demands *demands,
                          const struct kaslr_guest *guest,
                          const struct kaslr_image *image);

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * A plain load is one large memcpy(), which the C library writes past the
- * cache.  These do that for small pieces.
+ * Copies that bypass the cache.  The C library's memcpy() does so only for
+ * large sizes, and the loader writes a whole kernel in small pieces.
  */
 
 #ifndef XENVEIL_STREAM_H

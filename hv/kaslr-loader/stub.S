@@ -5,7 +5,7 @@
  * its link address, and it never sets KASLR_FLAG, without which the direct
  * map, vmalloc, vmemmap and modules stay where they are.
  *
- * To the host this is data.  %ebx points to struct hvm_start_info.
+ * Only the guest runs this code.  %ebx points to struct hvm_start_info.
  */
 
 #include "entry.h"

@@ -11,7 +11,7 @@
 /* A batch ends with the slice that brings it to this size. */
 #define BATCH_SIZE (1U << 10)
 
-/* Moves are filled in by this many, mostly in one go for a slice. */
+/* Moves are written in runs of this many.  One run covers most slices. */
 #define FILL 16
 
 /* How many slices ahead to fetch the destination. */
@@ -24,7 +24,7 @@ struct mover {
     const uint32_t *starts, *unit_moves;
 };
 
-/* The next batch arrives while this one is fixed up. */
+/* Fetches the next batch into the cache while this one is fixed up. */
 static inline void prefetch(const uint8_t *from, uint32_t size)
 {
     uint32_t at;
@@ -83,7 +83,7 @@ static void scatter(const struct mover mover, const uint8_t *from, uint32_t at,
     }
 }
 
-/* Maps the moves of a batch, and returns the unit after it. */
+/* Notes how far each row of a batch moves, and returns the unit after it. */
 static uint32_t begin_batch(const struct mover mover, struct window *window,
                             uint32_t *moves, uint32_t at, uint32_t unit)
 {
@@ -108,7 +108,7 @@ static uint32_t begin_batch(const struct mover mover, struct window *window,
     return unit;
 }
 
-/* In bytes for the buffer, and in words for the moves. */
+/* A batch needs this many bytes for its buffer, and words for its moves. */
 static size_t batch_room(const struct kaslr_plan *plan)
 {
     return BATCH_SIZE + plan->largest_slice + FILL;

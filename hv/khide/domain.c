@@ -36,7 +36,10 @@ int khide_refuse(const struct domain *d, const char *feature)
     return -EOPNOTSUPP;
 }
 
-/* It ticks so that time spent paused does not count. */
+/*
+ * Powers off a guest that has not sealed in time.  The timer fires every
+ * second, not once at the deadline, so that time spent paused does not count.
+ */
 static void cf_check deadline_tick(void *data)
 {
     struct domain *d = data;
@@ -52,7 +55,7 @@ static void cf_check deadline_tick(void *data)
                "%pd: KHide: stopped, its kernel did not seal its code within %u s; "
                "boot a kernel with KHide, or raise khide-deadline\n",
                d, opt_khide_deadline);
-        /* Not a crash, which on_crash = "restart" would turn into a loop. */
+        /* Do not crash it: on_crash = "restart" would boot it in a loop. */
         domain_shutdown(d, SHUTDOWN_poweroff);
     }
 
@@ -125,7 +128,11 @@ static int set_up(struct domain *d, uint64_t allowance)
     for_each_vcpu ( d, v )
         altp2m_vcpu_initialise(v);
 
-    /* With two p2ms to flush, a VM entry would flush those of every guest. */
+    /*
+     * No vCPU runs on the host p2m any more, so drop its pending flushes.  If
+     * one were pending beside the view's, the next VM entry would flush the
+     * EPT translations of every guest on that CPU.
+     */
     cpumask_clear(host->ept.invalidate);
 
     spin_lock(&host->ioreq.lock);
@@ -137,7 +144,10 @@ static int set_up(struct domain *d, uint64_t allowance)
     return 0;
 }
 
-/* Was the same call preempted, or short of memory? */
+/*
+ * Does this call continue an earlier enable with the same allowance, which was
+ * preempted or ran out of memory before it had filled the reserve?
+ */
 static bool is_unfinished(const struct domain *d, uint64_t allowance)
 {
     return khide_enabled(d) && !d->is_dying && khide_of(d)->reserve.missing &&
@@ -151,7 +161,10 @@ int khide_enable(struct domain *d, uint64_t allowance)
     if ( allowance > XEN_KHIDE_MAX_ALLOWANCE )
         return -E2BIG;
 
-    /* Keeps out a second enable, unpausing and destruction. */
+    /*
+     * The domctl lock keeps the toolstack from enabling KHide a second time,
+     * or from unpausing or destroying the domain, while this call runs.
+     */
     if ( !domctl_lock_acquire() )
         return -ERESTART;
 

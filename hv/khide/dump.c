@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* The debug key for what 'D' leaves out: it dumps only the host p2m. */
+/* Debug key 'K' dumps KHide's state, as key 'D' shows only the host p2m. */
 
 #include <xen/keyhandler.h>
 #include <xen/softirq.h>
@@ -7,7 +7,10 @@
 #include "private.h"
 #include "../mm-locks.h"
 
-/* Returns where to look for the next extent, or XEN_KHIDE_NO_GFN. */
+/*
+ * Prints the first extent at or after @gfn.  Returns the frame that follows
+ * that extent, or XEN_KHIDE_NO_GFN if there was none to print.
+ */
 static uint64_t dump_extent(const struct domain *d, uint64_t gfn)
 {
     struct p2m_domain *host = p2m_get_hostp2m(d);

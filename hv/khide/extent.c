@@ -28,7 +28,7 @@ static void account(struct domain *d, const struct khide_extent *extent,
     status->data_bytes += sign * extent->data_bytes;
 }
 
-/* It may have been allocated only in part. */
+/* This also frees an extent whose allocation failed halfway. */
 static void free_extent(struct domain *d, struct khide_extent *extent)
 {
     const struct xen_khide_extent *desc = &extent->desc;
@@ -76,7 +76,10 @@ static int read_lists(struct domain *d, struct khide_extent *extent,
     return khide_check_contents(desc, extent->sites, extent->data);
 }
 
-/* 4 KiB entries cost iTLB reach, so use a superpage where one may execute. */
+/*
+ * Code in 4 KiB pages takes more iTLB entries, so permanent code goes into a
+ * superpage if Xen lets this domain execute superpages.
+ */
 static bool wants_superpage(const struct domain *d,
                             const struct xen_khide_extent *desc)
 {
@@ -86,7 +89,10 @@ static bool wants_superpage(const struct domain *d,
            hap_has_2mb && d->arch.hvm.vmx.exec_sp;
 }
 
-/* Returns the order in which the frames can be mapped, or -errno. */
+/*
+ * Takes frames for the code from the reserve.  Returns the page order with
+ * which the view can map them, or -errno.
+ */
 static int take_frames(struct domain *d, struct khide_extent *extent)
 {
     const struct xen_khide_extent *desc = &extent->desc;

@@ -12,7 +12,7 @@ static void count(uint64_t *counter)
     (void)arch_fetch_and_add(counter, 1);
 }
 
-/* Once a second per domain; the counters have the rest. */
+/* Logs at most one access a second for each domain.  All are still counted. */
 static void report(const char *what)
 {
     struct khide_domain *khide = khide_of(current->domain);
@@ -25,8 +25,8 @@ static void report(const char *what)
 }
 
 /*
- * Not #PF: the guest's own tables allow the access, so it would take the fault
- * for a spurious one and try again for ever.
+ * A refused access raises #GP and not #PF.  The guest's own page tables allow
+ * the access, so the guest would take a #PF for spurious and retry for ever.
  */
 static void refuse(uint64_t *counter, const char *what)
 {
@@ -36,8 +36,9 @@ static void refuse(uint64_t *counter, const char *what)
 }
 
 /*
- * The emulator takes its data from the host p2m, where the shadow is.  Unlike
- * hvm_emulate_one_insn(), this never logs the bytes of the instruction.
+ * Emulates an instruction that reads hidden code.  The emulator takes its data
+ * from the host p2m, so the instruction gets the shadow.  This function avoids
+ * hvm_emulate_one_insn(), which may log the bytes of a hidden instruction.
  */
 static bool emulate_read(void)
 {
@@ -74,7 +75,7 @@ bool khide_handle_fault(paddr_t gpa, struct npfec npfec)
     if ( !extent )
         return false;
 
-    /* A page walk or event delivery is no instruction to emulate. */
+    /* In a page walk or event delivery there is no instruction to emulate. */
     if ( npfec.kind != npfec_kind_with_gla || hvm_event_pending(curr) )
         refuse(&status->refused_other, "an implicit access to");
     else if ( npfec.write_access )
@@ -108,7 +109,7 @@ bool khide_faults_write(gfn_t gfn, struct x86_emulate_ctxt *ctxt)
     return true;
 }
 
-/* A page fault is left to the caller's own walk. */
+/* If @addr is not mapped, the caller's own page walk raises the #PF. */
 bool khide_faults_linear_write(unsigned long addr, uint32_t pfec,
                                struct x86_emulate_ctxt *ctxt)
 {

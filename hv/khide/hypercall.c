@@ -7,8 +7,9 @@
 #include "private.h"
 
 /*
- * Hidden code is guest memory.  Another domain needs the same right to read or
- * change it as it does for the rest, which saving and building need too.
+ * Hidden code is guest memory.  To read or change it, another domain needs the
+ * same XSM permissions as for the rest of that memory.  A toolstack that can
+ * save or build the guest has them already.
  */
 static int check_caller(struct domain *d, unsigned int cmd)
 {
@@ -31,7 +32,7 @@ static int check_caller(struct domain *d, unsigned int cmd)
 
 static int run_paused(struct domain *d, struct xen_khide_op *op)
 {
-    /* Xen would not survive touching the frame itself. */
+    /* A memory error has hit a hidden frame.  Touching it would crash Xen. */
     if ( ACCESS_ONCE(khide_of(d)->broken) )
         return -EIO;
 
@@ -81,7 +82,7 @@ static int run(struct domain *d, struct xen_khide_op *op)
         return 0;
     }
 
-    /* Never spin: the holder may be waiting for this vCPU to pause. */
+    /* Do not spin: the lock's holder may be waiting for this vCPU to pause. */
     if ( !spin_trylock(&khide->lock) )
         return -ERESTART;
 

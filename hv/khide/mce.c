@@ -1,8 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * Uncorrectable memory errors.  Xen recovers from one by unmapping the frame
- * from its owner, and else resets the host.  But hidden code has no owner, and
- * the guest cannot drop the page of a shadow, so here the guest is crashed.
+ * from its owner, and resets the host if it cannot.  That recovery fails for
+ * hidden pages: the code's frame has no owner, and the shadow's frame cannot
+ * be unmapped.  So KHide crashes the guest instead, and the host runs on.
  */
 
 #include <xen/sched.h>
@@ -28,7 +29,7 @@ static bool breaks_extent(struct domain *d, const struct khide_extent *extent,
         write_atomic(&khide_of(d)->broken, true);
         domain_crash(d);
 
-        /* A core dump must not read it. */
+        /* A core dump of the guest must not read the broken frame. */
         if ( pg == page->shadow )
             p2m_change_type_one(d, extent->desc.gfn + i, p2m_ram_ro,
                                 p2m_ram_broken);

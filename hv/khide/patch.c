@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * Changes to hidden code.  A site is a single instruction and the other vCPUs
- * are paused, so none can see half a patch, and VM entry serialises them.
+ * are paused, so none of them can see half a patch.  Their next VM entry is
+ * serialising, so they do not run stale instructions either.
  */
 
 #include <xen/guest_access.h>

@@ -2,7 +2,7 @@
 
 #include "policy.h"
 
-/* EPT has four levels. */
+/* Four levels of EPT can map this many frames. */
 #define GFN_LIMIT (1ULL << 36)
 
 static unsigned int site_size(const struct xen_khide_site *site)
@@ -55,8 +55,9 @@ int khide_check_contents(const struct xen_khide_extent *extent,
     unsigned int s = 0, d = 0;
 
     /*
-     * One merged pass finds disorder and overlap in and between both lists.
-     * Data must not overlap a site, or reads would show where sites are.
+     * Walking both lists together, by offset, finds entries that are out of
+     * order or that overlap, within a list or between the two.  Data must not
+     * overlap a site, or reads would show where sites are.
      */
     while ( s < extent->nr_sites || d < extent->nr_data )
     {

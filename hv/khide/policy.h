@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* What a guest may declare and patch.  Pure, so that it is tested natively. */
+/*
+ * The rules for what a guest may declare and patch.  They use none of Xen's
+ * state, so that the tests can compile them into an ordinary program.
+ */
 
 #ifndef __KHIDE_POLICY_H__
 #define __KHIDE_POLICY_H__
@@ -21,18 +24,25 @@
 #define KHIDE_MAX_SITE_SIZE 5
 
 /*
- * A long list is an array of pointers to chunks, of which all but the last are
- * full.  A chunk fits in one page, beside its allocator's headers.
+ * A long list is split into chunks, so that it needs no contiguous memory.
+ * The list is an array of pointers to its chunks, of which all but the last
+ * are full.  A chunk fits in one page together with the allocator's headers.
  */
 #define KHIDE_CHUNK_SIZE 3840U
 #define KHIDE_PER_CHUNK(chunks) (KHIDE_CHUNK_SIZE / sizeof(**(chunks)))
 #define khide_item(chunks, i) \
     (&(chunks)[(i) / KHIDE_PER_CHUNK(chunks)][(i) % KHIDE_PER_CHUNK(chunks)])
 
-/* Checks the counts, which must come before anything is allocated for them. */
+/*
+ * Checks an extent's counts, position and flags.  Call this before allocating
+ * anything whose size depends on the counts.
+ */
 int khide_check_extent(const struct xen_khide_extent *extent, bool sealed);
 
-/* Returns how many bytes of data are declared, or -errno. */
+/*
+ * Checks an extent's lists of sites and data.  Returns how many bytes of data
+ * they declare, or -errno.
+ */
 int khide_check_contents(const struct xen_khide_extent *extent,
                          struct xen_khide_site *const sites[],
                          const struct xen_khide_data *data);
@@ -43,12 +53,18 @@ const struct xen_khide_site *khide_find_site(
 bool khide_is_data(const struct xen_khide_data *data, unsigned int nr,
                    uint32_t offset);
 
-/* Returns the length of the instruction, or -errno if it is not allowed. */
+/*
+ * Writes to @insn the instruction that @patch asks for.  Returns its length,
+ * or -errno if @site does not allow that instruction.
+ */
 int khide_encode(const struct xen_khide_site *site,
                  const struct xen_khide_patch *patch,
                  uint8_t insn[KHIDE_MAX_SITE_SIZE]);
 
-/* Makes the shadow of the page at @offset in its extent. */
+/*
+ * Fills @shadow with NOPs, except for declared data, which is copied from
+ * @code.  Both are one page, which starts @offset bytes into its extent.
+ */
 void khide_make_shadow(uint8_t *shadow, const uint8_t *code, uint32_t offset,
                        const struct xen_khide_data *data, unsigned int nr);
 

@@ -3,11 +3,13 @@
  * KHide keeps a guest's code in frames that belong to no domain.  Only the
  * altp2m view that the guest runs in maps them, execute-only.  The host p2m,
  * through which Xen, other domains and devices reach guest memory, keeps the
- * guest's own frame, overwritten with the shadow.
+ * guest's own frame.  That frame is overwritten with NOPs, and is called the
+ * shadow.
  *
- * Locking: an operation holds khide_domain.lock and has every other vCPU of
- * the guest paused, so the guest's faults and fetches need no lock at all.
- * The tree of extents and the view change under the host p2m lock as well.
+ * Locking: a hypercall that changes or exports hidden code holds
+ * khide_domain.lock and has every other vCPU of the guest paused, so the
+ * handlers of the guest's faults and fetches need no lock at all.  Changes to
+ * the tree of extents and to the view also take the host p2m lock.
  */
 
 #ifndef __KHIDE_PRIVATE_H__
@@ -21,7 +23,10 @@
 
 struct khide_page {
     struct page_info *code;
-    /* The guest's frame.  Our reference keeps PoD from reclaiming it. */
+    /*
+     * The guest's own frame.  KHide holds a reference to it, which keeps
+     * populate-on-demand (PoD) from reclaiming it.
+     */
     struct page_info *shadow;
 };
 
@@ -33,14 +38,14 @@ struct khide_extent {
     struct xen_khide_extent desc;
     struct xen_khide_data *data;
     unsigned int data_bytes;
-    /* Both lists are in chunks. */
+    /* The pages and the sites are lists of chunks, as policy.h describes. */
     struct khide_page *pages[KHIDE_NR_CHUNKS(XEN_KHIDE_MAX_EXTENT_PAGES,
                                              struct khide_page)];
     struct xen_khide_site *sites[];
 };
 
 struct khide_reserve {
-    /* What is free.  A superpage is listed by its first page. */
+    /* The free memory.  A superpage is listed by its first page. */
     struct page_list_head pages, superpages;
     struct xmem_pool *heap;
     unsigned int missing;           /* pages yet to be taken from the host */
@@ -53,7 +58,7 @@ struct khide_domain {
     struct khide_reserve reserve;
     struct xen_khide_status status;
     bool has_permanent_code;
-    bool broken;                    /* by a memory error */
+    bool broken;                    /* a memory error hit a hidden page */
 
     struct timer deadline;
     unsigned int seconds_unsealed;

@@ -1,11 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * A domain's reserve: its whole allowance, taken from the host when KHide is
- * enabled.  Hiding draws on nothing else, so it does not depend on what other
- * domains have left free, and never needs more than one page in a piece.
+ * A domain's reserve holds its whole allowance, the memory that KHide may use
+ * for it.  The reserve is taken from the host when KHide is enabled.  Hiding
+ * code allocates from nothing else, so it does not depend on what other
+ * domains have left free, and it never needs contiguous pages.
  *
- * The pages are Xen's own.  No domain can take a reference to one, and they
- * are always mapped, so any of them can hold either code or bookkeeping.
+ * The pages are from the Xen heap.  No domain can take a reference to one, and
+ * they are always mapped, so any of them can hold either code or bookkeeping.
  */
 
 #include <xen/event.h>
@@ -13,7 +14,9 @@
 
 #include "private.h"
 
-/* The callbacks of an xmem_pool get no context. */
+/*
+ * An xmem_pool passes its callbacks no context, so they find the domain here.
+ */
 static DEFINE_PER_CPU(struct domain *, heap_user);
 
 static struct khide_reserve *reserve_of(const struct domain *d)
@@ -21,7 +24,10 @@ static struct khide_reserve *reserve_of(const struct domain *d)
     return &khide_of(d)->reserve;
 }
 
-/* Freeing a page that is marked for offlining is what takes it offline. */
+/*
+ * If Xen has marked @pg for offlining, frees it and returns true.  Such a page
+ * goes offline only when it is freed.
+ */
 static bool retire(struct page_info *pg)
 {
     if ( page_state_is(pg, inuse) )
@@ -88,7 +94,7 @@ void khide_return_page(struct domain *d, struct page_info *pg)
     if ( retire(pg) )
         return;
 
-    /* The allocator scrubs what a dying domain gives up. */
+    /* A dying domain's pages go back to Xen's allocator, which scrubs them. */
     if ( !d->is_dying )
         clear_page(page_to_virt(pg));
 

@@ -1,11 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * The execute view: a copy of the host p2m, but for the hidden frames.
+ * The execute view: a copy of the host p2m, except that it maps hidden frames
+ * to their code instead of their shadow.
  *
- * It follows every change at once.  altp2m's own lazy copying cannot serve: it
- * keeps stale entries when a superpage changes, and takes its locks in the
- * wrong order under populate-on-demand.  For that last reason the host p2m
- * lock guards the view too.
+ * Every change of the host p2m is repeated in the view at once.  altp2m's own
+ * lazy copying cannot be used: it keeps stale entries when a superpage
+ * changes, and takes its locks in the wrong order under populate-on-demand.
+ * To avoid that lock order, the host p2m lock guards the view too.
  */
 
 #include <xen/domain_page.h>
@@ -107,7 +108,11 @@ static int set_view(struct domain *d, gfn_t gfn, mfn_t mfn, unsigned int order,
            d, rc);
     domain_crash(d);
 
-    /* The old frame may be freed next.  Dropping an entry takes no page. */
+    /*
+     * The caller may free the old frame next, so the view must not go on
+     * mapping it.  Removing the whole entry needs no new page table, and so
+     * works even when the paging pool is empty.
+     */
     if ( !mfn_eq(view->get_entry(view, gfn, &t, &a, 0, &order, NULL),
                  INVALID_MFN) )
         view->set_entry(view, _gfn(gfn_x(gfn) & ~((1UL << order) - 1)),
@@ -117,8 +122,9 @@ static int set_view(struct domain *d, gfn_t gfn, mfn_t mfn, unsigned int order,
 }
 
 /*
- * The host p2m has changed already.  An error would tell its callers that it
- * has not, and upset PoD's accounting.
+ * A failure crashes the domain, and is not returned.  The host p2m has changed
+ * already, and an error would tell the callers that it has not, which would
+ * upset the accounting of populate-on-demand.
  */
 void khide_mirror(struct domain *d, gfn_t gfn, mfn_t mfn, unsigned int order,
                   p2m_type_t t, p2m_access_t a)
@@ -127,8 +133,9 @@ void khide_mirror(struct domain *d, gfn_t gfn, mfn_t mfn, unsigned int order,
 }
 
 /*
- * The flags say whether the server's pages are writable.  Without a server, the
- * next recalculation would turn them into plain RAM.
+ * The view needs the flags because they say whether the ioreq server's pages
+ * are writable.  It needs the server because, without one, EPT's next
+ * recalculation of types would turn those pages into plain RAM.
  */
 void khide_mirror_ioreq(const struct domain *d)
 {
@@ -153,7 +160,9 @@ void khide_detach_view(struct domain *d)
     p2m_unlock(host);
 }
 
-/* Takes a plain RAM frame from the guest. */
+/*
+ * Takes a reference to the frame at @gfn, which must be the guest's own RAM.
+ */
 static int claim_frame(struct domain *d, gfn_t gfn, struct khide_page *page)
 {
     struct p2m_domain *host = p2m_get_hostp2m(d);
@@ -194,7 +203,10 @@ static unsigned int shadow_order(const struct khide_extent *extent)
     return PAGE_ORDER_2M;
 }
 
-/* p2m_set_entry() splits a run that is not aligned. */
+/*
+ * Makes the guest's frames read-only in the host p2m.  A contiguous 2 MiB run
+ * need not be aligned, as p2m_set_entry() splits one that is not.
+ */
 static int write_protect(struct domain *d, const struct khide_extent *extent)
 {
     struct p2m_domain *host = p2m_get_hostp2m(d);
@@ -209,7 +221,10 @@ static int write_protect(struct domain *d, const struct khide_extent *extent)
     return rc;
 }
 
-/* Through the mirror this takes the code out of the view, too. */
+/*
+ * Gives the guest its frames back as writable RAM.  khide_mirror() repeats
+ * that change in the view, which thereby stops mapping the code.
+ */
 static void return_frames(struct domain *d, struct khide_extent *extent)
 {
     struct p2m_domain *host = p2m_get_hostp2m(d);
@@ -285,7 +300,7 @@ int khide_map(struct domain *d, struct khide_extent *extent,
     else
     {
         move_code(d, extent);
-        /* From here on khide_pins() freezes these entries in both p2ms. */
+        /* From here on, khide_pins() keeps these p2m entries from changing. */
         insert_extent(&khide_of(d)->extents, extent);
     }
 

@@ -9,7 +9,10 @@
 #include <asm/x86_emulate.h>
 #include <public/hvm/khide.h>
 
-/* Constant false without CONFIG_KHIDE, so guarded calls need no stubs. */
+/*
+ * Without CONFIG_KHIDE this is constantly false, so the compiler drops the
+ * calls that it guards, and the functions below need no stubs.
+ */
 static inline bool khide_enabled(const struct domain *d)
 {
     return IS_ENABLED(CONFIG_KHIDE) && is_hvm_domain(d) &&
@@ -18,10 +21,13 @@ static inline bool khide_enabled(const struct domain *d)
 
 long khide_op(XEN_GUEST_HANDLE_PARAM(void) arg);
 
-/* If the frame belongs to a hidden page, crashes its guest and returns true. */
+/*
+ * If @mfn holds hidden code or its shadow, crashes the guest that the code
+ * belongs to and returns true.
+ */
 bool khide_handle_memory_error(mfn_t mfn);
 
-/* The rest is for domains with khide_enabled(). */
+/* Call the functions below only for a domain that is khide_enabled(). */
 
 int khide_relinquish(struct domain *d);
 void khide_destroy(struct domain *d);
@@ -29,7 +35,10 @@ void khide_destroy(struct domain *d);
 /* Logs that KHide rules out @feature, and returns the error for it. */
 int khide_refuse(const struct domain *d, const char *feature);
 
-/* Both return false if the address is not hidden. */
+/*
+ * These handle an EPT violation, and an instruction fetch by the emulator.
+ * Both do nothing and return false if @gpa is not in hidden code.
+ */
 bool khide_handle_fault(paddr_t gpa, struct npfec npfec);
 bool khide_fetch(const struct domain *d, paddr_t gpa, void *buf,
                  unsigned int size);
@@ -43,10 +52,16 @@ bool khide_faults_linear_write(unsigned long addr, uint32_t pfec,
 bool khide_in_string(paddr_t gpa, unsigned int bytes_per_rep,
                      unsigned long reps, const struct x86_emulate_ctxt *ctxt);
 
-/* Is any of this range hidden?  Needs the host p2m lock. */
+/*
+ * Is any frame of this range hidden?  If so, its p2m entry must not change.
+ * The caller holds the host p2m lock.
+ */
 bool khide_pins(const struct domain *d, gfn_t gfn, unsigned int order);
 
-/* The same for @gfn, and for wherever the domain has @mfn now. */
+/*
+ * Would mapping @mfn at @gfn disturb hidden code?  It would if the range at
+ * @gfn is hidden, or if the domain now has @mfn at a hidden address.
+ */
 bool khide_pins_either(const struct domain *d, gfn_t gfn, mfn_t mfn,
                        unsigned int order);
 
@@ -54,7 +69,10 @@ bool khide_pins_either(const struct domain *d, gfn_t gfn, mfn_t mfn,
 void khide_mirror(struct domain *d, gfn_t gfn, mfn_t mfn, unsigned int order,
                   p2m_type_t t, p2m_access_t a);
 
-/* Gives the view the host p2m's ioreq server.  Needs that one's ioreq.lock. */
+/*
+ * Copies the host p2m's ioreq server to the view.  The caller holds the host
+ * p2m's ioreq.lock.
+ */
 void khide_mirror_ioreq(const struct domain *d);
 
 #endif /* __ASM_X86_KHIDE_H__ */

@@ -2,6 +2,12 @@
 /*
  * KHide: execute-only guest code.  docs/khide-abi.md is the manual.
  *
+ * A guest hides its code in runs of frames, called extents.  Reads of hidden
+ * code return the shadow, which is NOPs.  With each extent the guest declares
+ * the sites, instructions that it may later ask Xen to patch, and any data
+ * that must stay readable.  Once its kernel is hidden the guest seals, after
+ * which it can hide only transient extents, such as modules.
+ *
  * Xen, the toolstack and Linux all compile this file, so it includes nothing
  * and passes buffers as plain 64-bit virtual addresses.
  */
@@ -9,7 +15,10 @@
 #ifndef __XEN_PUBLIC_HVM_KHIDE_H__
 #define __XEN_PUBLIC_HVM_KHIDE_H__
 
-/* Far above upstream's sub-ops.  arg: struct xen_khide_op. */
+/*
+ * The number is far above those of upstream's HVMOPs, so that it will not
+ * collide with a new one.  The argument is a struct xen_khide_op.
+ */
 #define HVMOP_khide 0x4b48
 
 #define XEN_KHIDE_VERSION 1
@@ -37,7 +46,7 @@ struct xen_khide_site {
     int32_t distance;   /* jumps: target minus site; otherwise 0 */
 };
 
-/* Bytes that reads still return. */
+/* Data within an extent.  Reads return these bytes instead of the shadow. */
 struct xen_khide_data {
     uint32_t offset;
     uint32_t size;
@@ -47,14 +56,14 @@ struct xen_khide_data {
 struct xen_khide_extent {
     uint64_t gfn;
     /*
-     * The frames that hold the code just before and after, or
-     * XEN_KHIDE_NO_GFN.  A site may run over into the next extent only if
-     * the two name each other.
+     * The frames that hold the code just before and after this extent in the
+     * guest's virtual memory, or XEN_KHIDE_NO_GFN.  A site may run over into
+     * the next extent only if the two extents name each other here.
      */
     uint64_t prev_gfn;
     uint64_t next_gfn;
     uint32_t nr_pages;
-#define XEN_KHIDE_transient (1U << 0)   /* may be released */
+#define XEN_KHIDE_transient (1U << 0)   /* the extent may be released */
     uint32_t flags;
     uint32_t nr_sites;
     uint32_t nr_data;
@@ -68,15 +77,16 @@ struct xen_khide_hide {
 
 struct xen_khide_export {
     /*
-     * IN: gfn, where to start looking.  OUT: the first extent from there on.
-     * The buffers must have room for the largest extent.
+     * IN: extent.gfn, where the search starts.  OUT: the first extent at or
+     * after that frame.  The buffers for sites, data and code must have room
+     * for the largest possible extent.
      */
     struct xen_khide_hide hide;
     uint64_t code;
 };
 
 struct xen_khide_patch {
-    uint64_t gpa;       /* of the site */
+    uint64_t gpa;       /* guest-physical address of the site */
 #define XEN_KHIDE_FORM_nop    1
 #define XEN_KHIDE_FORM_branch 2
 #define XEN_KHIDE_FORM_zero   3 /* clear %eax */
@@ -96,16 +106,16 @@ struct xen_khide_status {
 #define XEN_KHIDE_STATE_waiting 1   /* enabled, and not sealed yet */
 #define XEN_KHIDE_STATE_sealed  2
     uint64_t state;
-    uint64_t allowance;         /* bytes of Xen's memory that it may use */
-    uint64_t memory;            /* bytes in use */
+    uint64_t allowance;         /* bytes of host memory reserved for KHide */
+    uint64_t memory;            /* bytes of the allowance in use */
     uint64_t hidden_pages;
     uint64_t data_bytes;
     uint64_t sites;
     uint64_t emulated_reads;
     uint64_t refused_writes;
-    uint64_t refused_other;     /* page walks, event delivery, odd opcodes */
+    uint64_t refused_other;     /* page walks, events, unemulated reads */
     uint64_t patches;
-    uint64_t readable_pages;    /* as the guest last reported */
+    uint64_t readable_pages;    /* executable but not hidden, says the guest */
 };
 
 #define XEN_KHIDE_HOST_ready        0
@@ -116,14 +126,14 @@ struct xen_khide_status {
 
 struct xen_khide_op {
     uint16_t version;
-    /* For the guest itself, and for the toolstack. */
+    /* Both the guest itself and the toolstack may use these commands. */
 #define XEN_KHIDE_status  1     /* OUT u.status */
 #define XEN_KHIDE_hide    2     /* IN u.hide */
 #define XEN_KHIDE_release 3     /* IN u.value: a transient extent's gfn */
 #define XEN_KHIDE_seal    4
 #define XEN_KHIDE_patch   5     /* IN/OUT u.patches */
 #define XEN_KHIDE_report  6     /* IN u.value: readable executable pages */
-    /* For the toolstack alone. */
+    /* Only the toolstack may use these commands. */
 #define XEN_KHIDE_host    64    /* OUT u.value: XEN_KHIDE_HOST_* */
 #define XEN_KHIDE_enable  65    /* IN u.value: the allowance */
 #define XEN_KHIDE_export  66    /* IN/OUT u.exported */
