@@ -4,7 +4,6 @@ configure.py check CONFIG RESULT: fails if Kconfig dropped what matters, which i
 """
 
 import bz2
-import codecs
 import gzip
 import lzma
 import re
@@ -17,6 +16,7 @@ LAYERS = {name: HERE / name for name in ("fgkaslr", "khide", "diversity", "lazar
 LAYERS["adelie"] = HERE.parent / "driver-domain/adelie"
 MAX_SIZE = 4 << 20
 OFF = "n"
+PACKINGS = "in a file that is plain or packed with gzip, xz or bzip2"
 
 Options = dict[str, str]
 
@@ -41,8 +41,11 @@ def _text(path: Path) -> str:
         raise ConfigError(f"cannot read {str(path)!r}: {error}; name a kernel's .config in KERNEL_CONFIG=") from None
     if len(data) > MAX_SIZE:
         raise ConfigError(f"{str(path)!r} is over the limit of 4 MiB; name a kernel's .config in KERNEL_CONFIG=")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} of {str(path)!r} is not UTF-8; save it as UTF-8, {PACKINGS}") from None
 
 
 def read(path: Path) -> Options:
@@ -54,8 +57,7 @@ def read(path: Path) -> Options:
             options[setting[1]] = setting[2]
         elif line and not line.startswith("#"):
             raise ConfigError(
-                f"line {number} of {str(path)!r} is {line[:60]!r}; write CONFIG_NAME=value,"
-                " in a file that is plain or packed with gzip, xz or bzip2"
+                f"line {number} of {str(path)!r} is {line[:60]!r}; write CONFIG_NAME=value in UTF-8, {PACKINGS}"
             )
     if not options:
         raise ConfigError(f"{str(path)!r} sets no option; name a kernel's .config in KERNEL_CONFIG=")
@@ -71,7 +73,7 @@ def needs(own: Options) -> Options:
 
 
 def local_version(own: Options) -> Options:
-    """The release names the packages and the modules' folder, which must not pass for a distribution's."""
+    """Marks the release as ours. It names the packages and the modules' folder, which must differ from Debian's."""
     suffix = own.get("CONFIG_LOCALVERSION", "").strip('"')
     return {} if "xenveil" in suffix else {"CONFIG_LOCALVERSION": f'"{suffix}-xenveil"'}
 
@@ -88,7 +90,7 @@ def merge(path: Path) -> None:
 
 def check(path: Path, result: Path) -> None:
     own, got = read(path), read(result)
-    # Someone else's file may well be from another version of Linux.
+    # An operator's file may be from another version of Linux, so only its xenveil options must take effect.
     ours = path.resolve() == HERE / "config"
     wanted = {name: value for name, value in own.items() if value != OFF and (ours or "_XENVEIL" in name)}
     dropped = [f"{name}={value}" for name, value in (wanted | needs(own)).items() if got.get(name, OFF) != value]

@@ -32,7 +32,10 @@ static int write_layer(const char *name, bool active)
 	return xenbus_write(XBT_NIL, FOLDER, name, active ? "on" : "off");
 }
 
-/* The text of /proc/adelie, in parts. Its counters keep changing while there are modules. */
+/*
+ * Writes the text of /proc/adelie, in parts that fit xenstore's quota. Its counters
+ * keep changing while there are modules, so the report is then repeated.
+ */
 static int write_modules(void)
 {
 	static char buffer[MAX_VALUE];
@@ -58,7 +61,7 @@ static int write_modules(void)
 
 static void report(struct work_struct *work)
 {
-	/* The version comes last, and says that the others are there. */
+	/* The version is written last, so a reader that finds it also finds the other keys. */
 	int err = write_layer("diversity", diversity_in_force()) ?:
 		  write_layer("lazarus", lazarus_enabled) ?:
 		  write_layer("flare", flare_enabled) ?:
@@ -100,7 +103,8 @@ static int __init start_reporting(void)
 }
 
 /*
- * "xenveil start" takes a report for a boot, so this comes after KHide's seal
- * and, by the order of linking, after the check of xenveil.require=.
+ * "xenveil start" takes the first report as proof that the guest has booted. So
+ * this initcall comes after KHide's seal and, by the order of linking, after the
+ * check of xenveil.require=.
  */
 late_initcall_sync(start_reporting);

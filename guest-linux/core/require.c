@@ -11,25 +11,44 @@
 #include <linux/fgkaslr.h>
 #include <linux/flare.h>
 #include <linux/init.h>
+#include <linux/kernel.h>
 #include <linux/khide.h>
 #include <linux/printk.h>
 #include <linux/reboot.h>
 #include <linux/string.h>
+#include <linux/xenveil.h>
 
 #include <asm/lazarus.h>
 #include <asm/setup.h>
 
 static char required[COMMAND_LINE_SIZE] __initdata;
 
+bool __init xenveil_requires(const char *layer)
+{
+	return parse_option_str(required, layer);
+}
+
+/* FLARE needs the list before the kernel builds its page tables. */
 static int __init add_required(char *layers)
 {
-	strlcat(required, layers, sizeof(required));
-	strlcat(required, ",", sizeof(required));
+	if (layers && !xenveil_requires(layers)) {
+		strlcat(required, layers, sizeof(required));
+		strlcat(required, ",", sizeof(required));
+	}
+
+	return 0;
+}
+early_param("xenveil.require", add_required);
+
+/* Early parameters do not include those from a bootconfig, which arrive only here. */
+static int __init add_required_late(char *layers)
+{
+	add_required(layers);
 	return 1;
 }
-__setup("xenveil.require=", add_required);
+__setup("xenveil.require=", add_required_late);
 
-/* Returns NULL if the layer is in force. */
+/* Returns how to bring the layer into force, or NULL if it is in force. */
 static const char * __init remedy_for(const char *layer)
 {
 	if (!strcmp(layer, "kaslr"))
@@ -82,8 +101,9 @@ static int __init check_required(void)
 		return 0;
 
 	/*
-	 * Not a crash, which on_crash = "restart" would turn into a loop. PVH
-	 * has no power switch, but Xen powers off a guest whose CPUs all halt.
+	 * Power off rather than panic, which on_crash = "restart" would turn into a
+	 * loop. PVH has no power switch, but Xen powers off a guest whose CPUs all
+	 * halt.
 	 */
 	if (kernel_can_power_off())
 		kernel_power_off();

@@ -1,5 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-only
-# Included by scripts/Makefile.build: NOPs for assembly files that count on no distance between their instructions.
+# Included by scripts/Makefile.build. It inserts NOPs into these assembly files, none of which relies on the distance
+# between two instructions.
 
 diversify-asm := clear_page_64 cmpxchg16b_emu copy_mc_64 copy_page_64 copy_user_64 copy_user_uncached_64 \
 		 csum-copy_64 getuser hweight memcpy_64 memmove_64 memset_64 putuser

@@ -2,7 +2,8 @@
 """asm_nops.py SEED-FILE tuned|PERCENT FILE: inserts NOPs into preprocessed assembly, in place.
 
 A NOP goes only between two plain instructions. So labels keep their instructions, and macros, alternatives and
-annotations stay whole. It cannot see code that counts on distances, and is meant for files known to have none.
+annotations stay whole. This filter cannot recognize code that relies on distances, and is only for files known to
+have none.
 """
 
 import hashlib
@@ -13,10 +14,11 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-MAX_SHIFT, MAX_TUNED_NOP, MAX_FLAT_NOP = 7, 4, 3
+SIZES = dict(re.findall(r"^#define (\w+) (\d+)$", Path(__file__).with_name("nop-sizes.h").read_text(), re.M))
+MAX_SHIFT, MAX_TUNED_NOP, MAX_FLAT_NOP = (int(SIZES[name]) for name in ("MAX_SHIFT", "MAX_TUNED_NOP", "MAX_FLAT_NOP"))
 TUNED_PERCENT = 10
 
-# What binds to the next instruction.
+# No NOP may follow a prefix, or an instruction that holds interrupts off for the next one.
 BINDING = re.compile(r"(rep\w*|lock|[c-gs]s|data(16|32)|addr(16|32)|rex\S*|notrack|bnd|xacquire|xrelease|sti)$|.*%ss$")
 PIECE = re.compile(r'"(?:\\.|[^"\\\n])*"|/\*.*?\*/|#[^\n]*|[;\n]|[^"/#;\n]+|.', re.S)
 LABEL = re.compile(r"([\w.$]+)\s*:\s*")
@@ -72,7 +74,7 @@ def plain_instructions(found: list[Statement]) -> set[int]:
 
 
 def in_loops(found: list[Statement]) -> set[int]:
-    """From a label to a jump back to it."""
+    """Returns the indexes of the statements that lie between a label and a jump back to it."""
     places: dict[str, int] = {}
     inside: set[int] = set()
     for index, each in enumerate(found):
@@ -99,14 +101,14 @@ def insert_nops(source: str, seed: bytes, name: str, flat_percent: int | None) -
         else:
             size = stream.below(MAX_SHIFT + 1) if must_shift else stream.size(TUNED_PERCENT, MAX_TUNED_NOP)
             must_shift = False
-        # On the same line, so that line numbers hold.
+        # The NOP goes on the instruction's own line, so that line numbers stay the same.
         pieces += [source[done : each.start], f".nops {size}; " if size else ""]
         done = each.start
     return "".join([*pieces, source[done:]])
 
 
 def main(seed_file: str, mode: str, name: str) -> None:
-    seed = b"".join(Path(seed_file).read_bytes().removeprefix(b"\xef\xbb\xbf").split())
+    seed = Path(seed_file).read_text("utf-8-sig").strip().encode()
     path = Path(name)
     source = path.read_text("latin-1")
     path.write_text(insert_nops(source, seed, path.name, None if mode == "tuned" else int(mode)), "latin-1")
@@ -119,3 +121,5 @@ if __name__ == "__main__":
         main(*sys.argv[1:])
     except OSError as error:
         sys.exit(f"asm_nops.py: {error}")
+    except UnicodeDecodeError:
+        sys.exit(f"asm_nops.py: {sys.argv[1]!r} is not UTF-8; put 64 random hex digits there")

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* An external module is built without the plugin when that does not fit its compiler. */
+/*
+ * Checks that each module is diversified. An external module may not be, if the
+ * plugin did not load into its compiler.
+ */
 
 #define pr_fmt(fmt) "xenveil: " fmt
 

@@ -3,5 +3,5 @@
 #include <linux/cache.h>
 #include <linux/fgkaslr.h>
 
-/* The plan tells the loader where this is. */
+/* The loader sets this when it shuffles the kernel. The plan tells it the position. */
 bool fgkaslr_shuffled __ro_after_init;

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Gives a module's functions a new order at each load. The module loader does
- * the rest as ever: it relocates, and sorts ORC, the exception table and the
- * ftrace sites.
+ * Gives a module's functions a new order at each load. The module loader does the
+ * rest as usual: it relocates, and sorts ORC, the exception table and the ftrace
+ * sites.
  */
 
 #include <linux/fgkaslr.h>
@@ -12,7 +12,7 @@
 
 #include "../../../../kernel/module/internal.h"
 
-/* With it, the module's size in /proc/modules says nothing of the order. */
+/* Padding each function to this size keeps the size in /proc/modules independent of their order. */
 #define UNIT_ALIGN 16
 
 static bool is_text(const Elf_Shdr *section)

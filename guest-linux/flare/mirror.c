@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Dummies that repeat the shape of the image, the direct map and vmemmap over
- * all of the range where each may lie, and follow when that shape changes. A
- * prober learns the real one's position modulo the period, and no more.
+ * A mirror is a set of dummies that repeats the shape of the image, the direct map
+ * or vmemmap over the whole range in which it may lie, and that follows when the
+ * shape changes. An attacker who probes the range learns the real region's position
+ * modulo the period of the repetition, and no more.
  */
 
 #include <linux/memblock.h>
@@ -20,7 +21,10 @@ struct mirror {
 	unsigned int bytes_per_frame;
 	unsigned long hotplug_end_pfn;
 
-	/* In PUD entries: the real ones, and a power of two so that one table repeats them. */
+	/*
+	 * Both count PUD entries. @size is how many are kept for the real region.
+	 * @period is a power of two, so that one table can repeat the pattern.
+	 */
 	unsigned long size, period;
 };
 
@@ -36,7 +40,7 @@ static struct mirror mirrors[] = {
 static DEFINE_SPINLOCK(shape_lock);
 static bool dummy_split;
 
-/* Guards the rest. */
+/* Guards the upper levels, and the size and period of each mirror. */
 static DEFINE_MUTEX(layout_lock);
 static bool started;
 
@@ -66,7 +70,10 @@ static u64 *follow_page(u64 *ptes, unsigned int index, u64 real)
 	return ptes;
 }
 
-/* What the PMD entry @dummy must become, when only these pages of @real have changed. */
+/*
+ * Returns what the PMD entry @dummy must become to look like @real, of whose pages
+ * only those from @first to @last have changed.
+ */
 static u64 follow_slot(u64 dummy, u64 real, unsigned int first, unsigned int last)
 {
 	u64 *ptes = table_of(dummy);
@@ -84,7 +91,7 @@ static u64 follow_slot(u64 dummy, u64 real, unsigned int first, unsigned int las
 	for (; first <= last; first++)
 		ptes = follow_page(ptes, first, READ_ONCE(table_of(real)[first]));
 
-	/* The caller is about to publish it. */
+	/* The table must be filled before the caller stores the entry that points to it. */
 	smp_wmb();
 	return entry_for(ptes);
 }
@@ -146,12 +153,15 @@ static bool follow(unsigned long address)
 
 void flare_follow(unsigned long address)
 {
-	/* No TLB may hold both sizes. Whoever split the real page has just flushed too. */
+	/*
+	 * No TLB may hold a large and a small entry for the same dummy. A flush is safe
+	 * here, since the code that split the real page has just flushed too.
+	 */
 	if (READ_ONCE(started) && follow(address))
 		flush_tlb_all();
 }
 
-/* Takes the dummies away from all that memory below @end_pfn needs. */
+/* Removes the dummies from all addresses that the region needs for memory below @end_pfn. */
 static int grow(struct mirror *mirror, unsigned long end_pfn)
 {
 	u64 *puds = mirror->zone->puds;
@@ -194,7 +204,7 @@ static int copy_shape(const struct mirror *mirror, unsigned long start)
 
 		if (!pmds)
 			return -ENOMEM;
-		/* Whoever walks through it finds it empty. */
+		/* A CPU that walks through the new entry must find the table zeroed. */
 		smp_store_release(dummy, entry_for(pmds));
 	}
 

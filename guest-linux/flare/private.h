@@ -12,7 +12,7 @@
 
 enum { PTE_LEVEL, PMD_LEVEL, PUD_LEVEL, P4D_LEVEL, PGD_LEVEL };
 
-/* Where one of the randomized regions may lie. All the rest of it is dummies. */
+/* The range in which one randomized region may lie. Dummies fill what the region leaves free. */
 struct flare_zone {
 	unsigned long start, end;
 
@@ -22,7 +22,7 @@ struct flare_zone {
 
 enum { DIRECT_MAP_ZONE, VMALLOC_ZONE, VMEMMAP_ZONE, NR_ZONES };
 
-/* Empty if the regions are not randomized. */
+/* The zones are empty if the memory regions are not randomized. */
 extern struct flare_zone flare_zones[NR_ZONES];
 
 static inline unsigned long size_at(int level)
@@ -49,20 +49,29 @@ static inline u64 entry_for(const u64 *table)
 int flare_create_dummies(void);
 int flare_protect_dummies(void);
 
-/* A read-only dummy with the presence, NX and global bits of @real. */
+/* Returns the entry of a read-only dummy that has the present, NX and global bits of @real. */
 u64 flare_page_like(u64 real, int level);
 
-/* The same, for an ordinary page of code or data, and a shared table of those. */
+/*
+ * These return the entry of a dummy for an ordinary page of code or data, and a
+ * shared page table that is full of such entries.
+ */
 u64 flare_page(bool code);
 u64 *flare_pages(bool code);
 
 u64 *flare_new_table(u64 fill, gfp_t gfp);
 int flare_create_zone(struct flare_zone *zone, u64 pud);
 
-/* Stops at @level, or above it where there is no table to go on with. */
+/*
+ * Returns the entry for @address at *@level. If the walk ends higher up, it returns
+ * the entry there and updates *@level.
+ */
 u64 *flare_walk(unsigned long address, int *level);
 
-/* The caller serializes these two. They leave real mappings alone. */
+/*
+ * These add dummies to a range and remove them. They leave real mappings alone, and
+ * the caller serializes them.
+ */
 int flare_pad(const struct flare_zone *zone, unsigned long start, unsigned long end);
 int flare_clear(unsigned long start, unsigned long end, int level);
 

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Decides on FLARE, and sets it up in the steps of the boot. */
+/* Decides whether FLARE is on, and sets it up as the boot proceeds. */
 
 #include <linux/cc_platform.h>
 #include <linux/init.h>
 #include <linux/kstrtox.h>
-#include <linux/string.h>
+#include <linux/xenveil.h>
 
 #include <asm/kaslr.h>
 #include <asm/lazarus.h>
@@ -16,7 +16,6 @@ bool flare_enabled __ro_after_init;
 struct flare_zone flare_zones[NR_ZONES];
 
 static bool switched __initdata;
-static bool required __initdata;
 
 static int __init parse_switch(char *value)
 {
@@ -26,17 +25,6 @@ static int __init parse_switch(char *value)
 	return err;
 }
 early_param("flare", parse_switch);
-
-/* The check of this parameter comes too late to decide on the page tables. */
-static int __init parse_required(char *layers)
-{
-	const char *layer;
-
-	while ((layer = strsep(&layers, ",")))
-		required |= !strcmp(layer, "flare");
-	return 0;
-}
-early_param("xenveil.require", parse_required);
 
 static const char * __init obstacle(void)
 {
@@ -51,23 +39,27 @@ static const char * __init obstacle(void)
 
 void __init flare_select(void)
 {
-	/* Beside LAZARUS the dummies hide nothing more, and let a wild read succeed. */
+	/*
+	 * FLARE is off by default if LAZARUS is on. The dummies would hide nothing
+	 * more, and would let a stray read succeed.
+	 */
 	if (!switched)
-		flare_enabled = required || !lazarus_select();
+		flare_enabled = xenveil_requires("flare") || !lazarus_select();
 
 	if (flare_enabled && obstacle()) {
 		pr_warn("off: %s\n", obstacle());
 		flare_enabled = false;
 	}
 
-	/* A dummy of that size would take a gigabyte. */
+	/* The direct map gets no 1 GiB pages, since a dummy for one would take a gigabyte. */
 	if (flare_enabled)
 		direct_gbpages = 0;
 }
 
 /*
- * Linux lets each region start where the last one ends. Here each has a fixed
- * zone, for dummies of its own shape, and so that one base says nothing of another.
+ * Linux lets each region's range start where the previous region ends. Here each
+ * region has a fixed zone, so that the zone's dummies can have that region's shape,
+ * and so that one base reveals nothing about another.
  */
 void __init flare_place_regions(unsigned long start, unsigned long end,
 				unsigned long direct_map_size, unsigned long vmemmap_size)
@@ -97,14 +89,14 @@ static void check(int err)
 		      err);
 }
 
-/* Before the first vmap area exists. */
+/* This must run before the first vmap area is created. */
 void __init flare_init(void)
 {
 	if (flare_enabled)
 		check(flare_create_dummies() ?: flare_pad_vmap());
 }
 
-/* When the image has its final shape, and before init runs. */
+/* This must run after the image has its final permissions, and before init starts. */
 void flare_finalize(void)
 {
 	if (!flare_enabled)

@@ -15,7 +15,7 @@ void *flare_code __ro_after_init;
 static void *zeroes __ro_after_init;
 static u64 *page_tables[2] __ro_after_init;
 
-/* In page->private. Nothing with this mark is ever freed. */
+/* Each dummy page and table has this value in page->private. None of them is ever freed. */
 #define MARK		((unsigned long)&flare_code)
 
 static int top_level(void)
@@ -83,7 +83,10 @@ int __init flare_create_dummies(void)
 	return page_tables[false] && page_tables[true] ? 0 : -ENOMEM;
 }
 
-/* Or a write through the direct map would put code at every dummy address. */
+/*
+ * The dummy pages become read-only in the direct map, because a write there would
+ * put code at every dummy address.
+ */
 int flare_protect_dummies(void)
 {
 	return set_memory_ro((unsigned long)flare_code, PTRS_PER_PTE) ?:
@@ -117,12 +120,12 @@ u64 *flare_walk(unsigned long address, int *level)
 	return entry;
 }
 
-/* Each address space has its own copy of the top level. */
+/* Each address space has its own copy of the top level, so an entry there is set in all of them. */
 static void set_entry(u64 *entry, u64 value, int level)
 {
 	struct page *page;
 
-	/* Whoever walks through it finds its table filled. */
+	/* A CPU that walks through the new entry must find its table filled. */
 	smp_store_release(entry, value);
 	if (level < top_level())
 		return;
@@ -145,13 +148,16 @@ void flare_clone_pgd(void *pgd)
 /* Gives an empty or a shared entry a table of its own, with the same mappings. */
 static int unshare(u64 *entry, int level)
 {
-	/* Reclaim may need a vmap area itself. */
+	/* Reclaim must do no I/O here, because I/O may need a vmap area itself. */
 	u64 *table = (u64 *)get_zeroed_page(GFP_NOIO);
 
 	if (!table)
 		return -ENOMEM;
 
-	/* A huge ioremap() frees it as one of Linux's own. */
+	/*
+	 * A huge ioremap() may free this PMD table, so it must be set up like one of
+	 * Linux's own.
+	 */
 	if (level == PUD_LEVEL && !pagetable_pmd_ctor(virt_to_ptdesc(table))) {
 		free_page((unsigned long)table);
 		return -ENOMEM;
@@ -163,7 +169,7 @@ static int unshare(u64 *entry, int level)
 	return 0;
 }
 
-/* The last entry of the top level ends at 0. */
+/* This works with last bytes, since the last entry of the top level ends at address 0. */
 static unsigned long entry_end(unsigned long address, unsigned long end, int level)
 {
 	return min(address | (size_at(level) - 1), end - 1) + 1;

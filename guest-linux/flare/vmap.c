@@ -1,11 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Dummies in the ranges that vmalloc hands out, which make way for each area.
+ * Dummies in the ranges that vmalloc hands out. They make way for each new area.
  *
- * In the module range they fill every free page, and come back. Code goes into
- * its lower half and data into the upper, so that NX changes at a fixed address.
- * In the vmalloc range they leave 2 MiB at a time, for good, since guard pages
- * there must fault.
+ * In the module range they fill every free page, and come back when an area is
+ * unmapped. Code goes into the lower half of that range and data into the upper, so
+ * that NX changes at a fixed address. In the vmalloc range they are removed 2 MiB
+ * at a time and never come back, since guard pages there must fault.
  */
 
 #include <linux/execmem.h>
@@ -70,14 +70,14 @@ unsigned long flare_code_end(void)
 }
 
 #ifdef CONFIG_BPF_JIT
-/* Processes may fill half of this with their filters. */
+/* Overrides the size of the JIT's space, of which processes may fill half with their filters. */
 u64 bpf_jit_alloc_exec_limit(void)
 {
 	return flare_code_end() - MODULES_VADDR;
 }
 #endif
 
-/* Nearly always so, and then vmalloc() takes no lock of ours. */
+/* Is the range free of dummies? It nearly always is, and then vmalloc() takes no lock of ours. */
 static bool way_is_free(unsigned long start, unsigned long end)
 {
 	for (start &= PMD_MASK; start < end; start += PMD_SIZE) {
@@ -87,7 +87,7 @@ static bool way_is_free(unsigned long start, unsigned long end)
 			return false;
 	}
 
-	/* Whoever cleared them took the lock first, and may still be flushing. */
+	/* Whoever removed the dummies took the lock first, and may still be flushing the TLBs. */
 	smp_rmb();
 	return !mutex_is_locked(&way_lock);
 }
@@ -100,7 +100,10 @@ int flare_make_way(unsigned long start, unsigned long size)
 	if (!flare_enabled)
 		return 0;
 
-	/* The guard page gets its dummy back, but in a table that vunmap() may write to. */
+	/*
+	 * The guard page gets its dummy back, but now in a table of its own, which
+	 * vunmap() may write to.
+	 */
 	if (in_modules(start)) {
 		guard(mutex)(&way_lock);
 		err = flare_clear(start, end, PTE_LEVEL);
@@ -115,7 +118,10 @@ int flare_make_way(unsigned long start, unsigned long size)
 
 	guard(mutex)(&way_lock);
 
-	/* Adelie's arena would take a table for each of its GiB. */
+	/*
+	 * An area as large as Adelie's arena is cleared at the PUD level, or it would
+	 * need a table for each GiB.
+	 */
 	return flare_clear(start, end, size < size_at(P4D_LEVEL) ? PMD_LEVEL : PUD_LEVEL);
 }
 

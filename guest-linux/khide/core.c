@@ -69,7 +69,10 @@ static int __init hide_core_text(void)
 	return khide_hide(&text);
 }
 
-/* Or their permissions in the EPT would tell them from real code. */
+/*
+ * FLARE's executable dummies are hidden too. Otherwise their permissions in the EPT
+ * would tell them from real code.
+ */
 static int __init hide_dummies(void)
 {
 	struct khide_text text = { .start = flare_code, .end = flare_code + PMD_SIZE };
@@ -77,7 +80,10 @@ static int __init hide_dummies(void)
 	return flare_enabled ? khide_hide(&text) : 0;
 }
 
-/* A refusal would recur, so on_crash = "restart" must not see it as a crash. */
+/*
+ * Turns a panic during the seal into a power-off. The same failure would recur at
+ * each boot, so on_crash = "restart" must not see a crash.
+ */
 static int __init power_off(struct notifier_block *block, unsigned long event, void *message)
 {
 	xen_reboot(SHUTDOWN_poweroff);
@@ -86,7 +92,10 @@ static int __init power_off(struct notifier_block *block, unsigned long event, v
 
 static struct notifier_block refusal __initdata = { .notifier_call = power_off };
 
-/* Late, so that boot-time patching is cheap; the tables are still there. */
+/*
+ * The seal comes late, so that the patching at boot needs no hypercalls. It still
+ * comes before the tables of patch sites in init memory are freed.
+ */
 static int __init khide_seal(void)
 {
 	struct xen_khide_op op = {};
@@ -98,11 +107,11 @@ static int __init khide_seal(void)
 
 	atomic_notifier_chain_register(&panic_notifier_list, &refusal);
 
-	/* It writes thunks into hidden padding whenever a module loads. */
+	/* Call depth tracking writes thunks into hidden padding whenever a module loads. */
 	if (cpu_feature_enabled(X86_FEATURE_CALL_DEPTH))
 		panic("KHide: cannot be combined with call depth tracking; drop the =stuff mitigation options");
 
-	/* Poisoning turns it off, and leaves copies of modules in the slabs. */
+	/* Page poisoning turns init_on_free off, which leaves copies of modules in the slabs. */
 	if (!want_init_on_free())
 		panic("KHide: cannot be combined with page poisoning; drop page_poison= and debug_pagealloc=");
 

@@ -128,7 +128,7 @@ int khide_hide(const struct khide_text *text)
 	size_t nr_sites;
 	int err = -ENOMEM;
 
-	/* Jump labels leave patches queued while they drop text_mutex. */
+	/* Jump labels leave patches queued while they drop text_mutex, so take their lock too. */
 	jump_label_lock();
 	mutex_lock(&text_mutex);
 
@@ -147,15 +147,15 @@ int khide_hide(const struct khide_text *text)
 	return err;
 }
 
-/* Xen destroys the code, and the pages come back zeroed. */
+/* Releases the hidden pages of an allocation. Xen destroys the code, and returns them zeroed. */
 void khide_execmem_free(void *ptr)
 {
-	/* The guard page after the allocation ends this. */
+	/* The loop ends at the guard page after the allocation, at the latest. */
 	for (; khide_hides(ptr); ptr += PAGE_SIZE) {
 		struct xen_khide_op op = { .u.value = PHYS_PFN(slow_virt_to_phys(ptr)) };
 		int err = khide_call(XEN_KHIDE_release, &op);
 
-		/* The first page of an extent releases the others. */
+		/* Releasing an extent's first page releases all, so the others give -ENOENT. */
 		if (err && err != -ENOENT)
 			panic("KHide: Xen did not release freed code (%d)", err);
 

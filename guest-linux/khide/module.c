@@ -23,7 +23,7 @@ static int hide_module_text(struct module *mod, enum mod_mem_type type)
 		.nr_jumps = mod->num_jump_entries,
 #endif
 #ifdef CONFIG_FTRACE_MCOUNT_RECORD
-		/* ftrace has sorted them, unless it has given up patching. */
+		/* ftrace has sorted these sites, unless it has failed and patches nothing more. */
 		.fentries = mod->ftrace_callsites,
 		.nr_fentries = ftrace_is_dead() ? 0 : mod->num_ftrace_callsites,
 #endif
@@ -49,7 +49,7 @@ static int module_notify(struct notifier_block *nb, unsigned long state, void *d
 	return notifier_from_errno(err);
 }
 
-/* Last, when jump labels and static calls have had their first patch. */
+/* This notifier runs last, after those of jump labels and static calls have patched the module. */
 static struct notifier_block module_nb = {
 	.notifier_call = module_notify,
 	.priority = INT_MIN,

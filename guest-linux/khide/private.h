@@ -34,7 +34,7 @@ struct khide_text {
 	size_t nr_fentries;
 	void * const *other_calls;
 	size_t nr_other_calls;
-	void *trampolines, *trampolines_end;	/* where to look for them */
+	void *trampolines, *trampolines_end;	/* is searched for static calls' trampolines */
 
 	void *data;				/* stays readable */
 	size_t data_size;
@@ -43,7 +43,10 @@ struct khide_text {
 int khide_call(unsigned int cmd, struct xen_khide_op *op);
 int khide_hide(const struct khide_text *text);
 
-/* Ascending, with offsets from text->start. The caller kvfree()s the list. */
+/*
+ * Returns the patch sites in ascending order, with offsets from text->start, or
+ * NULL without memory. The caller kvfree()s the list.
+ */
 struct xen_khide_site *khide_collect_sites(const struct khide_text *text,
 					   size_t *nr);
 

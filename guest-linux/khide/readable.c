@@ -41,13 +41,16 @@ static void report(struct work_struct *work)
 {
 	struct xen_khide_op op = {};
 
-	/* Init code is yet to be freed. */
+	/* Count later, when the init code has been freed. */
 	if (system_state < SYSTEM_RUNNING) {
 		khide_execmem_changed();
 		return;
 	}
 
-	/* The lock that ptdump takes. Real-mode trampolines are in the first MiB. */
+	/*
+	 * ptdump takes the same lock to walk these tables. The first MiB of the direct
+	 * map holds the real-mode trampolines.
+	 */
 	mmap_write_lock(&init_mm);
 	op.u.value = count_range(__START_KERNEL_map, MODULES_END) +
 		     count_range(PAGE_OFFSET, PAGE_OFFSET + SZ_1M);
@@ -58,7 +61,7 @@ static void report(struct work_struct *work)
 
 static DECLARE_DELAYED_WORK(report_work, report);
 
-/* Delayed, as memory turns executable only some time after it is allocated. */
+/* The count is delayed, because memory becomes executable only some time after it is allocated. */
 void khide_execmem_changed(void)
 {
 	if (khide_enabled && system_state >= SYSTEM_SCHEDULING)

@@ -43,7 +43,7 @@ static void add_jump_labels(struct site_list *list)
 		const u8 *code = (u8 *)jump_entry_code(entry);
 		bool is_short;
 
-		/* The rest of a module may be hidden already. */
+		/* Do not read a site outside this text, which may be hidden already. */
 		if (!within(list->text, code))
 			continue;
 
@@ -65,7 +65,10 @@ static void add_static_calls(struct site_list *list)
 	}
 }
 
-/* No table lists them; the kernel itself knows them by their trailing UD1. */
+/*
+ * No table lists the trampolines of static calls. Like the kernel's own check, this
+ * recognizes them by the UD1 that follows their jump.
+ */
 static void add_trampolines(struct site_list *list)
 {
 	const u8 *code = list->text->trampolines, *end = list->text->trampolines_end;
@@ -86,7 +89,7 @@ static void add_unsorted(struct site_list *list)
 		add(list, list->text->other_calls[i], XEN_KHIDE_SITE_call, 0);
 }
 
-/* By radix: sort() took a sixth of all that KHide adds to a boot. */
+/* This is a radix sort, because sort() would take a sixth of all that KHide adds to a boot. */
 static void sort_by_offset(struct xen_khide_site *sites, struct xen_khide_site *spare, size_t nr)
 {
 	for (int shift = 0; shift < 32; shift += 8) {
@@ -105,8 +108,9 @@ static void sort_by_offset(struct xen_khide_site *sites, struct xen_khide_site *
 }
 
 /*
- * Most sites are function entries, which come sorted. So the others are sorted
- * behind their room in the list, and merged from there towards its start.
+ * Most sites are function entries, which are sorted already. The list starts with
+ * room for those. The other sites are collected and sorted behind that room, and
+ * then both kinds are merged into the list from its start.
  */
 struct xen_khide_site *khide_collect_sites(const struct khide_text *text, size_t *nr)
 {

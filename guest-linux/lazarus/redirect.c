@@ -56,7 +56,7 @@ unsigned long lazarus_stub_for(void *entry)
 }
 
 #ifdef CONFIG_IA32_EMULATION
-/* The stub ends where the next begins, and its gate is one jump. */
+/* The SYSENTER stub ends where the next stub begins, and its gate is a single jump. */
 bool notrace lazarus_in_sysenter(unsigned long ip)
 {
 	return lazarus_enabled &&
@@ -66,13 +66,13 @@ bool notrace lazarus_in_sysenter(unsigned long ip)
 NOKPROBE_SYMBOL(lazarus_in_sysenter);
 #endif
 
-/* After the alternatives, and before a second CPU or a process runs. */
+/* This runs after the alternatives are applied, and before a second CPU or a process starts. */
 static int __init write_jumps(void)
 {
 	if (!lazarus_enabled)
 		return 0;
 
-	/* Not earlier, when there is no console to say it on. */
+	/* This is checked only now, because earlier there is no console for the message. */
 	if (nr_cpu_ids > LAZARUS_MAX_CPUS)
 		panic("LAZARUS: too many possible CPUs; boot with nr_cpus=%d or lazarus=off",
 		      LAZARUS_MAX_CPUS);
@@ -80,7 +80,11 @@ static int __init write_jumps(void)
 	for (const struct lazarus_jump *jump = __lazarus_jumps; jump < __lazarus_jumps_end; jump++) {
 		u8 *from = jump->from;
 
-		/* It skips a write to CR3, which also kept speculation from passing SWAPGS. */
+		/*
+		 * A jump within the kernel's own entry code skips a write to CR3. That
+		 * write also kept speculation from passing SWAPGS, so an LFENCE takes
+		 * its place.
+		 */
 		if (!in_stubs(from) && !in_stubs(jump->to)) {
 			text_poke_early(from, lfence, sizeof(lfence));
 			from += sizeof(lfence);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Decides on LAZARUS, and maps its stubs. */
+/* Decides whether LAZARUS is on, and maps its stubs. */
 
 #define pr_fmt(fmt) "LAZARUS: " fmt
 

@@ -1,16 +1,17 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * All the code that runs on the user tables. It is linked into the entry text
- * and runs at LAZARUS_BASE, so it may be relative only to itself.
+ * All the code that runs on the user tables. It is linked into the entry text and
+ * runs at LAZARUS_BASE, so its relative jumps and operands must stay within this
+ * file.
  *
  * An entry stub switches to the kernel's tables and jumps to a gate, which
  * only those tables map: a gate's jump gives away where the kernel is. An exit
  * stub is the tail of a return path, from its write to CR3 on.
  *
- * An NMI or a #DB that interrupts a stub returns to it on the kernel's tables.
- * An entry stub does not mind. An exit stub then leaves on the wrong tables,
- * where PTI has made all of user space NX. So the first fetch faults, and the
- * kernel returns again.
+ * An NMI or a #DB that interrupts a stub returns to it on the kernel's tables. That
+ * does an entry stub no harm. An exit stub then enters user mode on the kernel's
+ * tables, in which PTI has made all of user space NX. So the first fetch faults,
+ * and the kernel returns to user mode once more.
  */
 
 #include <linux/linkage.h>
@@ -55,7 +56,10 @@
 	.skip	5, 0xcc
 .endm
 
-/* CS does not tell which tables are in use: IRET can fault in an exit stub. */
+/*
+ * This tests CR3, because the saved CS does not tell which tables are in use: IRET
+ * can fault in an exit stub.
+ */
 .macro VECTOR_STUB gate:req if_on_kernel_tables=1f
 	pushq	%rax
 	movq	%cr3, %rax
@@ -69,9 +73,10 @@
 .endm
 
 /*
- * The kernel knows a fault of IRET by the address of its own, so this gate puts
- * that into the frame. Not for user mode, which can fault at any address that it
- * likes, and finds the frame's address in its signal.
+ * The kernel recognizes a faulting IRET by the address native_irq_return_iret. So
+ * if the stubs' IRET has faulted, this gate writes that address into the frame. It
+ * must not do so for a fault from user mode: a process could jump to the address of
+ * our IRET, and read the kernel's from its signal frame.
  */
 .macro IRET_FAULT_GATE vector:req
 .Liret_fault_\vector:
@@ -107,7 +112,11 @@ SYM_INNER_LABEL(lazarus_vectors, SYM_L_GLOBAL)
 	.org	lazarus_vectors + vector * LAZARUS_STUB_SIZE, 0xcc
 	.endr
 
-/* One for each CPU: no register is free, and GS points into the direct map. */
+/*
+ * Each CPU has its own SYSCALL stub, with the address of its scratch word built in.
+ * No register is free, and GS points into the direct map, which the user tables
+ * lack.
+ */
 SYM_INNER_LABEL(lazarus_syscalls, SYM_L_GLOBAL)
 	cpu = 0
 	.rept	LAZARUS_MAX_CPUS
@@ -122,7 +131,7 @@ SYM_INNER_LABEL(lazarus_syscalls, SYM_L_GLOBAL)
 SYM_INNER_LABEL(lazarus_sysenter, SYM_L_GLOBAL)
 	VECTOR_STUB lazarus_sysenter_gate
 
-/* entry_SYSCALL_compat overwrites R8 too. */
+/* R8 is free to use here, since entry_SYSCALL_compat overwrites it too. */
 SYM_INNER_LABEL(lazarus_syscall32, SYM_L_GLOBAL)
 	KERNEL_TABLES %r8
 	jmp	.Lsyscall32_gate
@@ -204,7 +213,7 @@ SYM_INNER_LABEL(lazarus_gates, SYM_L_GLOBAL)
 	.org	.Lsyscall_gates + cpu * LAZARUS_STUB_SIZE, 0xcc
 	.endr
 
-/* Filled in from the IDT. */
+/* lazarus_redirect_idt() fills these with jumps to the handlers in the IDT. */
 SYM_INNER_LABEL(lazarus_vector_gates, SYM_L_GLOBAL)
 	.skip	NR_VECTORS * LAZARUS_GATE_SIZE, 0xcc
 
@@ -212,7 +221,11 @@ SYM_INNER_LABEL(lazarus_vector_gates, SYM_L_GLOBAL)
 	IRET_FAULT_GATE \number
 	.endr
 
-/* The handler of X86_TRAP_SPURIOUS does nothing. A fault that was real comes again. */
+/*
+ * A fetch from user mode that faults on the kernel's tables is the case described
+ * at the top of this file. It goes to the handler of X86_TRAP_SPURIOUS, which does
+ * nothing but return on the right tables. If the fault was real, it comes again.
+ */
 .Lfault_on_kernel_tables:
 	movl	8(%rsp), %eax
 	notl	%eax

@@ -13,7 +13,7 @@ extern u8 lazarus_syscalls[][LAZARUS_STUB_SIZE];
 extern u8 lazarus_sysenter[], lazarus_syscall32[], lazarus_syscall32_ignore[];
 extern u8 lazarus_sysenter_gate[];
 
-/* From LAZARUS_JUMP. */
+/* A row of the table that the LAZARUS_JUMP macro fills. */
 struct lazarus_jump {
 	u8 *from, *to;
 };

@@ -6,7 +6,7 @@
 
 #define ADELIE_VERSION		1
 
-/* The section that holds a module's struct adelie_keys, and its fields. */
+/* The section that holds a module's struct adelie_keys, and the offsets of its fields. */
 #define ADELIE_KEYS_SECTION	".rodata..adelie"
 #define ADELIE_KEYS_TOKEN	8
 #define ADELIE_KEYS_SHIFT	16
@@ -18,13 +18,13 @@
 
 #ifndef __ASSEMBLY__
 
-/* A module includes this first, after compiler_types.h alone. */
+/* Modules include this file before all headers but compiler_types.h, so it can use no others. */
 void adelie_enter(void);
 void adelie_catch_up(void);
 void *adelie_caller(void *return_address) __attribute_const__;
 
 #ifdef ADELIE_PLUGIN
-/* The stubs come after modpost, which has to see what they use. */
+/* The stubs are added after modpost has run, and modpost must see the symbols that they use. */
 asm(".globl adelie_enter, adelie_catch_up, adelie_running");
 asm(".globl __x86_indirect_thunk_r15, __x86_return_thunk");
 

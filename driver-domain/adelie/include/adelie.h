@@ -15,12 +15,12 @@ struct stack_info;
 struct task_struct;
 struct unwind_state;
 
-/* What an interrupt or exception has made of the code that it found running. */
+/* What adelie_park() has done with the code that an interrupt or exception found running. */
 enum adelie_trap {
 	ADELIE_NONE,
-	ADELIE_PINNED,		/* between a module and the kernel: do not sleep */
-	ADELIE_PARKED,		/* the registers are those of the home address */
-	ADELIE_PARKED_AT_EDGE,	/* and the top of the stack had to be encrypted */
+	ADELIE_PINNED,		/* it is entering or leaving a module: do not sleep */
+	ADELIE_PARKED,		/* the saved registers now show its home address */
+	ADELIE_PARKED_AT_EDGE,	/* the same, and its return address was encrypted */
 };
 
 #define STACK_TYPE_ADELIE	(STACK_TYPE_EXCEPTION_LAST + 1)
@@ -30,16 +30,22 @@ enum adelie_trap {
 #include <asm/adelie-abi.h>
 #include <asm/ptrace.h>
 
-/* Not 0 while this CPU depends on a generation; in a module's code, that one's token. */
+/*
+ * This is nonzero while the CPU depends on a generation. In a module's code it is
+ * the token of that generation.
+ */
 DECLARE_PER_CPU(unsigned long, adelie_running);
 
-/* By here adelie_enter() has set that. */
+/* The label in adelie_enter() at which it has set adelie_running. */
 void adelie_entered(void);
 
 enum adelie_trap __adelie_park(struct pt_regs *regs);
 void __adelie_resume(struct pt_regs *regs, enum adelie_trap trap);
 
-/* With interrupts off. In between, the module may move any number of times. */
+/*
+ * Call adelie_park() and adelie_resume() with interrupts off. Between the two, a
+ * parked module may move any number of times.
+ */
 static __always_inline enum adelie_trap adelie_park(struct pt_regs *regs)
 {
 	if (likely(!this_cpu_read(adelie_running) &&
@@ -56,14 +62,24 @@ static __always_inline void adelie_resume(struct pt_regs *regs, enum adelie_trap
 		__adelie_resume(regs, trap);
 }
 
-/* For traps that keep interrupts off: how far the instruction is from its home. */
+/* irqentry_state_t has a field for the result of adelie_park() only in a kernel with Adelie. */
+#define adelie_park_into(state, regs)	((state).adelie = adelie_park(regs))
+#define adelie_trap_of(state)		((state).adelie)
+
+/*
+ * Returns how far the running instruction at @ip is from its home. It is for traps
+ * that keep interrupts off, and so need not park the module.
+ */
 unsigned long adelie_shift_at(unsigned long ip);
 
-/* The home of an address in any generation. Others come back unchanged. */
+/* Returns the home of an address in any generation, and any other address unchanged. */
 unsigned long adelie_home_of(unsigned long address);
 bool adelie_moves(unsigned long home);
 
-/* Turns state->ip into a home address. It came from state->regs, or else from the stack. */
+/*
+ * Turns state->ip into a home address. The caller has read it from state->regs, or
+ * else from the stack.
+ */
 void adelie_unwind(struct unwind_state *state);
 
 /* The lowest address of the random stack that @address would be on, or NULL. */
@@ -71,19 +87,25 @@ void *adelie_stack_of(const void *address);
 bool adelie_stack_info(unsigned long *stack, struct stack_info *info);
 void adelie_release_stack(struct task_struct *dead);
 
-/* The random stack that this task is on, if @object is too. */
+/* Returns the random stack that this task is on if @object is on it too, or else NULL. */
 void *adelie_stack_for(const void *object);
 
-/* @sp, or where this task has left its own stack if @object is on that. */
+/*
+ * Returns @sp, unless that is on a random stack and @object is not. Then it returns
+ * the stack pointer at which the task left its own stack.
+ */
 void *adelie_stack_pointer_for(const void *object, void *sp);
 
-/* Fails if the word is on a random stack that has lost its address. */
+/* Reads a word of a stack. Returns false if it is on a random stack that is no longer mapped. */
 bool adelie_read_stack(const unsigned long *word, unsigned long *value);
 
 int adelie_layout_module(struct module *mod, struct load_info *info);
 int adelie_add_module(struct module *mod, const struct load_info *info, const char *why_fixed);
 
-/* Ends its moves, and waits for RCU's readers. It can still be called until it is removed. */
+/*
+ * Stops moving the module, and waits for RCU's readers. The module can still be
+ * called until adelie_remove_module().
+ */
 void adelie_settle_module(struct module *mod);
 void adelie_remove_module(struct module *mod);
 
@@ -96,6 +118,9 @@ bool adelie_require(void);
 unsigned int adelie_describe(struct seq_buf *text, unsigned int *next);
 
 #else
+
+#define adelie_park_into(state, regs)	((void)(state), (void)(regs))
+#define adelie_trap_of(state)		((void)(state), ADELIE_NONE)
 
 static __always_inline enum adelie_trap adelie_park(struct pt_regs *regs) { return ADELIE_NONE; }
 static __always_inline void adelie_resume(struct pt_regs *regs, enum adelie_trap trap) {}

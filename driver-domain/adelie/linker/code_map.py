@@ -6,23 +6,24 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
+from constants import DEFINED
 from relocatable import STT_FUNC, Relocatable, Relocation, Section, Symbol
 from xenveil.elf import R_X86_64_32S, R_X86_64_NONE, R_X86_64_PC32, R_X86_64_PLT32
 
-FIXED_TEXT = ".text..fixed"
-STUBS = ".text..stubs"
-KEYS = ".rodata..adelie"
-PARAVIRT_SLOTS = ".rodata..paravirt"
+FIXED_TEXT = DEFINED["FIXED_TEXT"]
+STUBS = DEFINED["STUBS_SECTION"]
+PARAVIRT_SLOTS = DEFINED["PARAVIRT_SECTION"]
 TRAMPOLINES = ".static_call.text"
 REPLACEMENTS = ".altinstr_replacement"
-# Tests of CPU features, which the kernel has patched out before a module runs.
+# This section holds tests of CPU features, which the kernel patches out before a module runs.
 DEAD_CODE = ".altinstr_aux"
-# Branches to these stand for others, which the kernel writes when it loads the module.
+# A branch to one of these is a placeholder, which the kernel replaces when it loads the module.
 PLACEHOLDERS = ("__x86_return_thunk", "BUG_func")
 INDIRECT_THUNK = "__x86_indirect_thunk_"
 ALTERNATIVE_SIZE = 14
 
-# Tables about code, and their rows' sizes. The kernel looks home addresses up in them, and calls none.
+# The tables that point into code, with the size of a row. They need no wrappers, since the kernel only looks home
+# addresses up in them.
 CODE_TABLES = {
     ".altinstructions": ALTERNATIVE_SIZE,
     ".call_sites": 4,
@@ -57,7 +58,7 @@ class Use(Enum):
 
 
 class Reference(NamedTuple):
-    """The site is that of the relocation. Without a target, it leaves the module."""
+    """A relocation, at its site. The target is None if the symbol is outside the module."""
 
     site: Place
     relocation: Relocation
@@ -78,7 +79,7 @@ def _reference(section: Section, relocation: Relocation) -> Reference:
         own = relocation.type == R_X86_64_32S and target == site.plus(-4) and before[1:2] == b"\x8d"
         return Reference(site, relocation, Use.OWN_ADDRESS if own else Use.ADDRESS, target)
 
-    # The byte before an operand is never one of these opcodes.
+    # The bytes before the field tell a branch from a memory operand, whose ModRM byte never equals these opcodes.
     if before.endswith(b"\xe8"):
         use = Use.CALL
     elif before.endswith(b"\xe9") or (before[-2:-1] == b"\x0f" and before[-1] >> 4 == 8):
@@ -91,7 +92,7 @@ def _reference(section: Section, relocation: Relocation) -> Reference:
 
 
 def rows_of(table: Section | None) -> dict[int, list[Relocation]]:
-    """The relocations in each row, by its offset."""
+    """Returns the relocations in each row of the table, by the row's offset."""
     rows = defaultdict(list)
     for relocation in sorted(table.relocations if table else (), key=lambda each: each.offset):
         assert table
@@ -129,7 +130,7 @@ class CodeMap:
                 yield from (each for each in found if not each.target or each.target.section.name != DEAD_CODE)
 
     def name_of(self, place: Place) -> str:
-        """Of the function or the object that holds it."""
+        """Returns the name of the function or object that holds the place, or else that of its section."""
         place = self._origins.get(place, place)
         for symbol in self.module.symbols:
             if symbol.section is place.section and 0 <= place.offset - symbol.value < symbol.size:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-only
-"""Puts a stub on every way into and out of a module's moving code. What it cannot mend it leaves to the verifier."""
+"""Puts a stub on every way into and out of a module's moving code. The verifier reports whatever is left over."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -24,11 +24,12 @@ from relocatable import Relocatable, Relocation, Section, Symbol
 from xenveil.elf import R_X86_64_PC32
 
 NOP4, NOP5 = bytes.fromhex("0f1f4000"), bytes.fromhex("0f1f440000")
-# add %r15, (%rsp), as long as it is together with the call of __fentry__ before it.
+# A long encoding of "add %r15, (%rsp)", which overwrites both the usual one and the call of __fentry__ before it.
 LONG_ENCRYPT = bytes.fromhex("3e4c01bc2400000000")
 STATIC_CALL_TAIL = 1
 BTF_FUNCTION = "__BTF_ID__func__"
-# The macro in shortcuts.S, and the symbol that it uses. modpost has run, so the module must import that already.
+# For each function with a shortcut: the macro in shortcuts.S, and the symbol that the macro uses. modpost has already
+# run, so a module gets the shortcut only if it imports that symbol anyway.
 SHORTCUTS = {
     "__rcu_read_lock": ("rcu_lock", "pcpu_hot"),
     "__rcu_read_unlock": ("rcu_unlock", "pcpu_hot"),
@@ -38,7 +39,7 @@ SHORTCUTS = {
 
 
 class Stub(NamedTuple):
-    """A wrapper for the function, or else a call out to the symbol."""
+    """Either a wrapper for a moving function, or a stub through which moving code calls the symbol."""
 
     symbol: Symbol
     addend: int
@@ -54,13 +55,13 @@ def disarm(marks: Marks, wanted: Callable[[Place], bool]) -> None:
 
 
 def _marked(marks: dict[Place, int], branch: Reference) -> int | None:
-    """A branch's operand follows its opcode, and perhaps a prefix."""
+    """Returns the words in the branch's mark, if it has one. The mark is at its opcode, or at a prefix before that."""
     prefixed = branch.site.section.data[branch.site.offset - 2] == 0x2E
     return marks.get(branch.site.plus(-1), marks.get(branch.site.plus(-2)) if prefixed else None)
 
 
 def _drop_rows(table: Section | None, sites: Callable[[Place | None], bool]) -> dict[Place | None, list[Relocation]]:
-    """Returns the rows that went, by their sites."""
+    """Removes the rows whose site matches, and returns them by their sites."""
     if not table:
         return {}
     dropped, data, relocations = {}, bytearray(), []
@@ -83,7 +84,7 @@ class Conversion:
         self.traced: set[Place | None] = set()
 
     def _incoming_words(self, function: Place) -> int | None:
-        """None unless the plugin has compiled it."""
+        """Returns the function's words of stack arguments, or None if the plugin did not compile it."""
         marked = self.marks[Mark.FUNCTION]
         return marked.get(function, marked.get(function.plus(len(NOP5))))
 
@@ -109,7 +110,7 @@ class Conversion:
         return None
 
     def _untrace(self) -> None:
-        """ftrace would patch in a relative call. It gets the wrappers instead."""
+        """Takes ftrace's sites out of moving code, where relative calls would miss. The wrappers get them."""
         self.traced = set(_drop_rows(self.module.section("__mcount_loc"), self.code.moves))
         _drop_rows(self.module.section(".call_sites"), self.traced.__contains__)
         for site in filter(None, self.traced):
@@ -120,7 +121,7 @@ class Conversion:
             section.relocations = [r for r in section.relocations if Place(section, r.offset - 1) not in self.traced]
 
     def _called_by_name(self) -> Iterable[Place]:
-        """BPF finds a module's kfuncs in kallsyms."""
+        """Returns the module's kfuncs. They need wrappers, because BPF finds them by name in kallsyms."""
         ids = (each.name for each in self.module.symbols if each.name.startswith(BTF_FUNCTION))
         names = {name.removeprefix(BTF_FUNCTION).rpartition("__")[0] for name in ids}
         return (place for place, each in self.code.functions.items() if each.name in names and self.code.moves(place))
@@ -132,7 +133,7 @@ class Conversion:
         for stub in filter(None, map(self._wrapper, self._called_by_name())):
             self.users.setdefault(stub, [])
 
-        # An order that is as secret as the code, and that the same code gives again.
+        # The order of the stubs comes from a hash of the code, so it is as secret as the code and still reproducible.
         secret = hashlib.sha256(b"".join(each.data for each in self.module.sections if each.is_code)).digest()
         drawn = {stub: hashlib.sha256(secret + b"%d" % number).digest() for number, stub in enumerate(self.users)}
         return sorted(drawn, key=drawn.__getitem__)
@@ -164,7 +165,7 @@ class Conversion:
             way.name, stub.symbol.name = stub.symbol.name, f"{name}.moving"
 
     def _move_static_calls(self, parts: dict[Stub, dict[str, Symbol]]) -> None:
-        """The kernel patches the call in the stub instead."""
+        """Moves each static call's site from the moving code to the call in its stub, which the kernel then patches."""
         table = self.module.section(".static_call_sites")
         dropped, sites = _drop_rows(table, self.code.moves), set()
         for stub, users in self.users.items():

@@ -10,13 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from code_map import CodeMap, Place
+from constants import MARKS_HEADER
 from convert import Conversion, disarm
 from marks import Mark, take_marks
 from relocatable import Relocatable
 from verify import Finding, verify
 from xenveil import XenveilError
 
-TEMPLATES = [Path(__file__).resolve().with_name(name) for name in ("stubs.S", "shortcuts.S")]
+TEMPLATES = [MARKS_HEADER, *(Path(__file__).resolve().with_name(name) for name in ("stubs.S", "shortcuts.S"))]
 MAX_SHOWN = 5
 
 
@@ -44,7 +45,7 @@ def link(path: Path, assembler: str, objtool: str, strict: bool) -> None:
     module = Relocatable(original)
     marks, code = take_marks(module), CodeMap(module)
     has_code = any(section.data and code.moves(Place(section, 0)) for section in module.sections)
-    # Such a module was built with ADELIE=n, or has nothing to move.
+    # A module without marked functions was built with ADELIE=n, or has nothing to move.
     if not marks[Mark.FUNCTION] and not (strict and has_code):
         return
 

@@ -5,26 +5,27 @@ import struct
 from enum import IntEnum
 
 from code_map import Place, place_of
+from constants import DEFINED
 from relocatable import Relocatable
 
-SECTION = ".comment.adelie"
+SECTION = DEFINED["MARKS_SECTION"]
 ROW = struct.Struct("<8xII")
 
 
 class Mark(IntEnum):
-    FUNCTION = 1
-    RETURN = 2
-    CALL = 3
-    TAIL_CALL = 4
-    INDIRECT_BRANCH = 5
+    FUNCTION = int(DEFINED["MARK_FUNCTION"])
+    RETURN = int(DEFINED["MARK_RETURN"])
+    CALL = int(DEFINED["MARK_CALL"])
+    TAIL_CALL = int(DEFINED["MARK_TAIL_CALL"])
+    INDIRECT_BRANCH = int(DEFINED["MARK_INDIRECT_BRANCH"])
 
 
-# For each kind, the marked instructions and their words of arguments on the stack.
+# For each kind of mark, the marked instructions, each with its number of words of stack arguments.
 Marks = dict[Mark, dict[Place, int]]
 
 
 def take_marks(module: Relocatable) -> Marks:
-    """Also removes them."""
+    """Returns the module's marks, and removes their section from it."""
     marks: Marks = {kind: {} for kind in Mark}
     if section := module.section(SECTION):
         for relocation in section.relocations:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-only
-"""Links the stubs into a module. ld could not bind them to its local symbols."""
+"""Links the stubs into a module. ld cannot do that, because they refer to the module's local symbols."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ from relocatable import STT_SECTION, Relocatable, Symbol
 
 
 def merge(module: Relocatable, stubs: Relocatable, targets: Mapping[str, tuple[Symbol, int]]) -> None:
-    """The targets are what undefined symbols stand for: a symbol of the module, and an addend."""
+    """`targets` maps undefined symbols of the stubs to what they stand for: a symbol of the module, and an addend."""
     bound: dict[Symbol, tuple[Symbol, int]] = {}
     known = {each.name: (each, 0) for each in module.symbols if not each.is_local} | dict(targets)
     unwanted = (".discard", ".orc_header", ".note")

@@ -30,7 +30,7 @@ class Section:
     info: int = 0
     link: Section | None = None
     relocations: list[Relocation] = field(default_factory=list, repr=False)
-    # Of a section without contents.
+    # The size of a section without contents, such as .bss.
     size: int = 0
 
     @property
@@ -48,7 +48,7 @@ class Symbol:
     info: int
     other: int
     section: Section | None
-    # Where there is no section: undefined, absolute or common.
+    # For a symbol without a section, this index says whether it is undefined, absolute or common.
     special: int
     value: int
     size: int

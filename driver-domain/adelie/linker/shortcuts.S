@@ -1,8 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * The usual case of a few small functions that modules call all the time, for which the
- * way out would cost more than the work. Each returns, or falls through to the real one.
- * They have no frame and store no address, so a trap finds them as it does a function's edge.
+ * Fast paths of a few small functions that modules call all the time, and for which
+ * leaving the module would cost more than their work. Each macro either returns, or
+ * falls through to the call of the real function. They have no frame and store no
+ * address, so a trap can treat them like the first instruction of a function.
  */
 
 #include <generated/adelie-offsets.h>
@@ -47,7 +48,7 @@
 
 #endif
 
-/* The first namespace maps each id to itself. */
+/* The initial user namespace maps each id to itself. */
 .macro same_id
 	cmp	$init_user_ns, %rdi
 	jne	9f

@@ -12,12 +12,16 @@
 
 #define RUNNING		%gs:adelie_running
 
-/* Above an entry: its return address, then a pointer to two registers and the caller's. */
+/*
+ * On entry to an entry stub, the stack holds its return address and then a pointer
+ * to the frame of adelie_enter(). That frame has two saved registers and a return
+ * address, and above those are the caller's arguments.
+ */
 #define CALLER_FRAME	8
 #define CALLER_ARGS	(3 * 8)
 
-.macro begin name, section
-	.section \section, "ax", @progbits
+.macro begin name, section, suffix
+	.section \section\suffix, "ax", @progbits
 	.balign	16, 0x90
 #ifdef CONFIG_CALL_PADDING
 	.skip	CONFIG_FUNCTION_PADDING_BYTES, 0x90
@@ -30,9 +34,12 @@
 	.size	\name, . - \name
 .endm
 
-/* What the kernel calls instead of a function. A section each, so that they are shuffled. */
+/*
+ * The kernel calls a wrapper instead of the moving function. Each wrapper has a
+ * section of its own, so that the wrappers are shuffled too.
+ */
 .macro wrapper n, words, traced
-	begin	wrapper.\n, .text..fixed.\n
+	begin	wrapper.\n, ADELIE_FIXED_TEXT, .\n
 	.if \traced
 1:	call	__fentry__
 	.pushsection __mcount_loc, "a", @progbits
@@ -44,8 +51,8 @@
 	jmp	adelie_enter
 	end	wrapper.\n
 
-	/* Its call gives the function a return address within the module. */
-	begin	entry.\n, .text..stubs
+	/* The entry stub moves, so its call gives the function a return address in the module. */
+	begin	entry.\n, ADELIE_STUBS_SECTION
 	.if \words
 	mov	CALLER_FRAME(%rsp), %r10
 	.set	.Lword, \words
@@ -64,9 +71,12 @@
 	end	entry.\n
 .endm
 
-/* What the module calls instead of anything else. Without a shortcut it changes only the flags. */
+/*
+ * Moving code calls this instead of a function that does not move with it. Unless
+ * it has a shortcut, the stub changes no register but the flags.
+ */
 .macro call_out n, words, paravirt, thunk, shortcut
-	begin	exit.\n, .text..stubs
+	begin	exit.\n, ADELIE_STUBS_SECTION
 	.set	.Lgoes_on, 1
 	\shortcut
 	.if .Lgoes_on
@@ -78,7 +88,7 @@
 	.endif
 	end	exit.\n
 
-	begin	outside.\n, .text..fixed.calls
+	begin	outside.\n, ADELIE_FIXED_TEXT, .calls
 	push	RUNNING
 	movq	$0, RUNNING
 	.rept	\words
@@ -88,7 +98,7 @@
 	ALTERNATIVE "paravirt_call target.\n", "call BUG_func", ALT_CALL_ALWAYS
 	.else
 	.ifnb \thunk
-	/* By name, for objtool to list it among the retpolines. */
+	/* The thunk is called by its name, so that objtool lists it as a retpoline. */
 	.byte	0x2e
 	call	\thunk
 	.else
@@ -109,7 +119,7 @@ site.\n:
 	sub	%r15, (%rsp)
 	RET
 
-	/* The unwinder may be preempted, and needs no generation. */
+	/* The module has moved. Catching up needs no generation, and may be preempted. */
 2:	push	RUNNING
 	movq	$0, RUNNING
 	call	adelie_catch_up
@@ -118,7 +128,7 @@ site.\n:
 
 	/* The kernel reads this once, to make the module's indirect call a direct one. */
 	.if \paravirt
-	.section .rodata..paravirt, "a", @progbits
+	.section ADELIE_PARAVIRT_SECTION, "a", @progbits
 	.balign	8
 slot.\n:
 	.quad	exit.\n

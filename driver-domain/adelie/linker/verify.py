@@ -26,11 +26,11 @@ from relocatable import Relocatable, Section
 
 ENCRYPT = bytes.fromhex("4c013c24")
 ORC_SIZE, ORC_KIND = 6, 7
-# Made of the functions that use them.
+# These sections hold fragments of functions that are elsewhere, so they have no function symbols.
 FRAGMENTS = (REPLACEMENTS, DEAD_CODE)
-# Code that runs where a trap cannot carry it to a new address.
+# Code in these sections must not be interrupted by the trap that would carry it to a new address.
 DELICATE = (".noinstr.text", ".cpuidle.text", ".kprobes.text", ".entry.text", ".irqentry.text")
-# They answer in the flags, or look at their caller's frame.
+# No stub can stand in for these functions, which return a result in the flags or look at their caller's frame.
 UNUSUAL_CALLEES = ("this_cpu_cmpxchg16b_emu", "__fentry__", "mcount")
 
 
@@ -98,7 +98,7 @@ def _check_tables(code: CodeMap) -> Iterator[Finding]:
 
 
 def _check_unwinding(code: CodeMap) -> Iterator[Finding]:
-    """A move takes frames to the new key by unwinding them."""
+    """Each moving function needs ORC entries, because a move re-encrypts return addresses by unwinding the stack."""
     entries = code.module.section(".orc_unwind")
     defined: dict[Section, dict[int, bool]] = defaultdict(dict)
     for offset, (row,) in rows_of(code.module.section(".orc_unwind_ip")).items():
@@ -113,7 +113,7 @@ def _check_unwinding(code: CodeMap) -> Iterator[Finding]:
 
 
 def _check_retpolines(code: CodeMap) -> Iterator[Finding]:
-    """Unless the kernel patches such a branch, it lacks some mitigations."""
+    """Each stub's indirect branch must be in .retpoline_sites, or the kernel would not apply all mitigations to it."""
     listed = {place_of(row) for (row,) in rows_of(code.module.section(".retpoline_sites")).values()}
     for site, relocation, _, _ in code.references():
         in_stub = site.section.name.startswith((STUBS, FIXED_TEXT))

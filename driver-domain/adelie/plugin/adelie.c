@@ -3,8 +3,8 @@
  * A GCC plugin that prepares a module's code for running at any address.
  *
  * Each function encrypts its return address with %r15, and each operand that was
- * relative to %rip becomes absolute, which the kernel's code model allows. Marks
- * tell the link step what only the compiler knows; linker/marks.py reads them.
+ * relative to %rip becomes absolute, which the kernel's code model allows. Marks,
+ * which adelie-marks.h describes, tell the link step what only the compiler knows.
  */
 
 #define INCLUDE_STRING
@@ -22,29 +22,33 @@
 #include "plugin-version.h"
 #include "tree-pass.h"
 
+#include "../adelie/include/adelie-marks.h"
+
 using std::string;
 
 int plugin_is_GPL_compatible;
 
-enum mark { FUNCTION = 1, RETURN_MARK, CALL_MARK, TAIL_CALL, INDIRECT_BRANCH };
-
-/* Of a variadic function's arguments on the stack, those that it gets from outside its module. */
+/* How many words of stack arguments a variadic function gets from a caller outside its module. */
 #define VARIADIC_WORDS 24
 
 #define ENCRYPT "addq\t%r15, (%rsp)"
 #define DECRYPT "subq\t%r15, (%rsp)"
 
-/* A return leaves its address below the stack pointer, where a later frame would keep it. */
+/*
+ * A return leaves its address below the stack pointer, where it could survive in a
+ * later frame. This overwrites it.
+ */
 #define WIPE "movq\t%rsp, -8(%rsp)"
 
-/* modpost ignores sections with this prefix. @words counts arguments on the stack. */
-static string mark_here(enum mark kind, long words)
+/* Returns assembly that marks the next instruction. @words counts arguments on the stack. */
+static string mark_here(int kind, long words)
 {
 	static unsigned int count;
 	string label = ".Ladelie" + std::to_string(count++);
 
-	return ".pushsection .comment.adelie, \"\", @progbits; .quad " + label + "; .long " +
-	       std::to_string(kind) + ", " + std::to_string(words) + "; .popsection; " + label + ": ";
+	return ".pushsection " ADELIE_MARKS_SECTION ", \"\", @progbits; .quad " + label +
+	       "; .long " + std::to_string(kind) + ", " + std::to_string(words) +
+	       "; .popsection; " + label + ": ";
 }
 
 static rtx assembly(const string &text)
@@ -69,15 +73,18 @@ static void rewrite_call(rtx_insn *insn)
 	rtx_insn *next = next_nonnote_nondebug_insn(insn);
 
 	if (SIBLING_CALL_P(insn)) {
-		emit_insn_before(assembly(mark_here(RETURN_MARK, 0) + DECRYPT "; " +
-					  mark_here(TAIL_CALL, words)), insn);
+		emit_insn_before(assembly(mark_here(ADELIE_MARK_RETURN, 0) + DECRYPT "; " +
+					  mark_here(ADELIE_MARK_TAIL_CALL, words)), insn);
 		return;
 	}
 
 	if (words)
-		emit_insn_before(assembly(mark_here(CALL_MARK, words)), insn);
+		emit_insn_before(assembly(mark_here(ADELIE_MARK_CALL, words)), insn);
 
-	/* unreachable() is an asm that marks the instruction before it. */
+	/*
+	 * A call that does not return needs no WIPE. unreachable() may follow it, as an
+	 * asm that must stay next to the call.
+	 */
 	if (next && NONJUMP_INSN_P(next) && asm_noperands(PATTERN(next)) >= 0)
 		next = next_nonnote_nondebug_insn(next);
 	if (next && !BARRIER_P(next))
@@ -92,12 +99,12 @@ static void rewrite_function(void)
 		if (CALL_P(insn))
 			rewrite_call(insn);
 		else if (JUMP_P(insn) && returnjump_p(insn))
-			emit_insn_before(assembly(mark_here(RETURN_MARK, 0) + DECRYPT), insn);
+			emit_insn_before(assembly(mark_here(ADELIE_MARK_RETURN, 0) + DECRYPT), insn);
 		else if (is_asm_with_call(insn))
 			emit_insn_after(assembly(WIPE), insn);
 	}
 
-	emit_insn_after(assembly(mark_here(FUNCTION, words) + ENCRYPT), get_insns());
+	emit_insn_after(assembly(mark_here(ADELIE_MARK_FUNCTION, words) + ENCRYPT), get_insns());
 }
 
 struct rewrite_pass : rtl_opt_pass {
@@ -141,7 +148,7 @@ static void drop_rip(string &line, const string &spelling)
 	}
 }
 
-/* On the text, since inline assembly spells these operands out. */
+/* This works on the compiler's output text, because inline assembly spells its operands out. */
 static string rewrite_line(string line)
 {
 	size_t start = line.find_first_not_of(" \t");
@@ -155,9 +162,12 @@ static string rewrite_line(string line)
 		      line.substr(start, line.size() - start - 1).c_str(),
 		      "use another, or build this module with ADELIE=n");
 
-	/* The kernel makes a direct call of a paravirtual one, which it knows by its length. */
+	/*
+	 * A paravirtual call stays as it is. The kernel turns it into a direct call,
+	 * and recognizes it by its length.
+	 */
 	if (has_indirect_branch(line))
-		return has(line, "pv_ops") ? line : mark_here(INDIRECT_BRANCH, 0) + line;
+		return has(line, "pv_ops") ? line : mark_here(ADELIE_MARK_INDIRECT_BRANCH, 0) + line;
 
 	drop_rip(line, "(%rip)");
 	drop_rip(line, "(% rip)");
@@ -195,7 +205,7 @@ static void filter_output(void *unused, void *unused_too)
 		fatal_error(UNKNOWN_LOCATION, "adelie: out of memory");
 }
 
-/* While an error still counts. */
+/* Filters the last lines early enough for an error in them to fail the compilation. */
 static void flush_output(void *unused, void *unused_too)
 {
 	if (asm_out_file)
@@ -204,7 +214,7 @@ static void flush_output(void *unused, void *unused_too)
 
 int plugin_init(struct plugin_name_args *plugin, struct plugin_gcc_version *running)
 {
-	/* After diversity's passes, which must not come between these instructions. */
+	/* This pass follows those of diversity, which must put nothing between our instructions. */
 	struct register_pass_info pass = { NULL, "shorten", 1, PASS_POS_INSERT_BEFORE };
 
 	if (!plugin_default_version_check(running, &gcc_version)) {

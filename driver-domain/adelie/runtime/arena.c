@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * The part of the vmalloc range in which generations and stacks get their
- * addresses. Each has a GiB to itself, and brings its own page tables, so that a
- * move allocates nothing and leaves nothing behind.
+ * The arena is the part of the vmalloc range in which generations and stacks get
+ * their addresses. Each of them has a GiB to itself and brings its own page tables,
+ * so that a move allocates nothing and leaves nothing behind.
  */
 
 #include <linux/random.h>
@@ -14,14 +14,17 @@
 
 #include "private.h"
 
-/* Of 32 TiB. vmalloc() fills the range from below, and per-CPU areas from above. */
+/*
+ * The vmalloc range has 32 TiB. The arena is in its middle, since vmalloc() fills
+ * the range from below and per-CPU areas fill it from above.
+ */
 #define ARENA_OFFSET	(4 * SZ_1T)
 #define ARENA_SIZE	(24 * SZ_1T)
 
 static unsigned long arena;
 static pud_t *puds[ARENA_SIZE / P4D_SIZE];
 
-/* Shows one read-only page as writable, for a moment. */
+/* This window maps one read-only page as writable, until adelie_protect() is called. */
 static struct adelie_window hatch;
 
 static pud_t *pud_at(unsigned long address)
@@ -29,7 +32,7 @@ static pud_t *pud_at(unsigned long address)
 	return puds[(address - arena) / P4D_SIZE] + pud_index(address);
 }
 
-/* Enough for any position. */
+/* The size of the page tables that a window needs at its worst alignment. */
 static size_t ptes_size(const struct adelie_window *window)
 {
 	return (DIV_ROUND_UP(window->nr_pages - 1, PTRS_PER_PTE) + 1) * PAGE_SIZE;
@@ -44,10 +47,10 @@ int adelie_init_window(struct adelie_window *window, unsigned int nr_pages)
 	return window->pmds && window->ptes ? 0 : -ENOMEM;
 }
 
-/* It was closed before the last flush of the TLBs. */
+/* The caller must have closed the window, and then flushed the TLBs. */
 void adelie_free_window(struct adelie_window *window)
 {
-	/* As for any page table of the kernel's: ptdump may be walking it. */
+	/* ptdump may be walking these tables, and this lock waits for it. */
 	mmap_read_lock(&init_mm);
 	free_page((unsigned long)window->pmds);
 	if (window->ptes)
@@ -75,7 +78,7 @@ static unsigned int tables_in_use(const struct adelie_window *window)
 /* Nothing was at the address, so no TLB needs to be flushed. */
 void adelie_open_window(struct adelie_window *window, const pte_t *ptes)
 {
-	/* The unwinder finds the ends of a stack by rounding. */
+	/* A stack is aligned to its size, because the unwinder finds its ends by rounding. */
 	unsigned long address = draw_address(window->nr_pages * PAGE_SIZE,
 					     pte_write(*ptes) ? THREAD_SIZE : PAGE_SIZE);
 
@@ -85,7 +88,7 @@ void adelie_open_window(struct adelie_window *window, const pte_t *ptes)
 		window->pmds[pmd_index(address) + i] =
 			native_make_pmd(__pa(window->ptes + i * PTRS_PER_PTE) | _KERNPG_TABLE);
 
-	/* Whoever walks through the entry finds its tables filled. */
+	/* A CPU that walks through the new entry must find the tables below it filled. */
 	smp_wmb();
 	native_set_pud(pud_at(address), native_make_pud(__pa(window->pmds) | _KERNPG_TABLE));
 }
@@ -113,7 +116,7 @@ static void set_hatch(pte_t pte)
 	flush_tlb_one_kernel(hatch.address);
 }
 
-/* Returns a writable address, for this CPU and until adelie_protect(). */
+/* Returns a writable alias of @read_only, which is valid on this CPU until adelie_protect(). */
 void *adelie_unprotect(const void *read_only)
 {
 	pte_t pte = mk_pte(vmalloc_to_page(read_only), PAGE_KERNEL);
@@ -155,7 +158,7 @@ static int reserve(void)
 	return 0;
 }
 
-/* With the first module that moves. */
+/* Creates the arena when the first moving module is loaded. Later calls do nothing. */
 int adelie_create_arena(void)
 {
 	pte_t none = native_make_pte(0);

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* The kernel's half of the ways into and out of a moving module. linker/stubs.S has the other. */
+/*
+ * The kernel's half of the calls into and out of a moving module. The module's half
+ * is in linker/stubs.S.
+ */
 
 #include <linux/export.h>
 #include <linux/linkage.h>
@@ -15,7 +18,10 @@
 #define RUNNING		PER_CPU_VAR(adelie_running)
 #define POOL(field)	PER_CPU_VAR(adelie_pool + POOL_##field)
 
-/* As late as can be, so that nothing saves the generation's address on a stack. */
+/*
+ * Calls the entry stub in the current generation. Its address is computed at the
+ * last moment, so that nothing can save it on a stack.
+ */
 .macro CALL_GENERATION
 	mov	RUNNING, %r15
 	and	$1, %r15d
@@ -27,10 +33,11 @@
 	.text
 
 /*
- * A wrapper jumps here, with the module's keys in %r10 and the home address of
- * the function's entry in %r11. The entry finds, above its return address, where
- * this frame is. A trap in here is pinned, so this code is neither preempted nor
- * has its generation or its pool taken away.
+ * A wrapper jumps here, with the module's keys in %r10 and the home address of the
+ * function's entry stub in %r11. Above its return address, that stub finds a
+ * pointer to this frame, from which it copies arguments. A trap in here is
+ * ADELIE_PINNED, so this code is not preempted, and its generation and its pool
+ * stay in place.
  */
 SYM_FUNC_START(adelie_enter)
 	push	%r15
@@ -38,7 +45,7 @@ SYM_FUNC_START(adelie_enter)
 	mov	ADELIE_KEYS_TOKEN(%r10), %r15
 	mov	%r15, RUNNING
 SYM_INNER_LABEL(adelie_entered, SYM_L_GLOBAL)
-	/* Only the task's own stack is left: not an interrupt's, nor a random one. */
+	/* Switch stacks only from the task's own, not from an interrupt's or a random one. */
 	mov	PER_CPU_VAR(pcpu_hot + X86_top_of_stack), %rax
 	sub	%rsp, %rax
 	cmp	$THREAD_SIZE, %rax
@@ -50,7 +57,10 @@ SYM_INNER_LABEL(adelie_entered, SYM_L_GLOBAL)
 	mov	STACK_TOP_NEXT(%rax), %r15
 	mov	%r15, POOL(FREE)
 
-	/* A new task may get a dead one's address, but not its time of birth too. */
+	/*
+	 * The user of a stack is identified by its task's address plus its start time,
+	 * since a new task may get the address of a dead one.
+	 */
 	mov	PER_CPU_VAR(pcpu_hot + X86_current_task), %r15
 	add	TASK_start_time(%r15), %r15
 	cmp	STACK_TOP_USER(%rax), %r15
@@ -68,7 +78,7 @@ SYM_INNER_LABEL(adelie_entered, SYM_L_GLOBAL)
 	and	$STACK_OFFSET_BITS, %r11d
 	add	%rsp, %r11
 
-	/* Mostly the pool is as this call left it. */
+	/* Usually the pool is as this call left it, and the stack can go straight back. */
 	mov	STACK_TOP_NEXT(%r11), %r10
 	cmp	POOL(FREE), %r10
 	jne	.Lchanged
@@ -109,7 +119,10 @@ SYM_INNER_LABEL(adelie_entered, SYM_L_GLOBAL)
 .Lstay:
 	push	%rsp
 	CALL_GENERATION
-	/* What the entry's call has left. On a random stack the next one overwrites it. */
+	/*
+	 * Erase the return address that the entry stub's call has left on this stack.
+	 * On a random stack the next call overwrites it.
+	 */
 	movq	$0, -16(%rsp)
 	pop	%r11
 	jmp	.Lleave
@@ -118,8 +131,9 @@ SYM_FUNC_END(adelie_enter)
 EXPORT_SYMBOL(adelie_enter)
 
 /*
- * The module has moved during a call out of it, whose token is above our return
- * address. Some callees preserve all registers, so this does too.
+ * A stub calls this if its module has moved during a call out of the module. That
+ * call's token lies above our return address. Some of the functions that modules
+ * call preserve all registers, so this must too.
  */
 SYM_FUNC_START(adelie_catch_up)
 	.irp	reg, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11

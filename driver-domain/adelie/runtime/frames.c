@@ -1,13 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Carries running calls from one generation to the next.
+ * Carries calls that are in progress from one generation to the next.
  *
- * A module keeps its generation's delta in %r15, and adds it to each return
- * address, which leaves an offset plus the key. So only %rip and %r15 tie a call
- * to an address. A call out of the module gives both up, and so does a trap.
+ * A module keeps its generation's delta in %r15 and adds it to each return address,
+ * which leaves the offset in the module plus the key. So only %rip and %r15 tie a
+ * running call to an address. A call out of the module gives both up, and so does a
+ * trap, which we call parking the module.
  */
-
-#include <linux/export.h>
 
 #include <asm/unwind.h>
 
@@ -15,11 +14,10 @@
 
 DEFINE_PER_CPU(unsigned int, adelie_pins);
 
-/* Not GPL-only, nor are those of entry.S: like the retpolines, every module gets them. */
-DEFINE_PER_CPU(unsigned long, adelie_running);
-EXPORT_PER_CPU_SYMBOL(adelie_running);
-
-/* From the parked @regs up to the wrapper's call. Returns the current token. */
+/*
+ * Encrypts each return address with the current key, from the parked @regs up to
+ * adelie_enter()'s frame. Returns the current token.
+ */
 static unsigned long rekey(const struct adelie_module *m, struct pt_regs *regs)
 {
 	unsigned long token = smp_load_acquire(&m->keys->token); /* see publish() */
@@ -48,7 +46,7 @@ static const struct adelie_module *module_or_panic(unsigned long token)
 	return module_of(token) ?: (panic("Adelie: a saved token is corrupt"), NULL);
 }
 
-/* The return address of a call out of a module is above its token. */
+/* @token points into a stub's frame, where the return address lies just above the token. */
 __visible void adelie_rekey_call(unsigned long *token, unsigned long bp)
 {
 	const struct adelie_module *m = module_or_panic(*token);
@@ -68,7 +66,10 @@ __visible void adelie_rekey_call(unsigned long *token, unsigned long bp)
 	token[1] = offset + key_of(m, *token);
 }
 
-/* Or else the top of its stack is data, whatever it looks like. */
+/*
+ * Is the return address at the top of the stack? If the function has a frame, the
+ * top word is data, even if it looks like an address in the module.
+ */
 static bool has_no_frame(struct pt_regs *regs)
 {
 	struct unwind_state state;
@@ -93,7 +94,10 @@ enum adelie_trap __adelie_park(struct pt_regs *regs)
 	regs->ip -= m->keys->shift[token % 2];
 	regs->r15 = token;
 
-	/* A return address is plain just after its call, and just before its return. */
+	/*
+	 * A return address is not encrypted just after its call and just before its
+	 * return. Encrypt it here, so that rekey() can treat it like the others.
+	 */
 	if (*top - address_of(m, token) < m->size && has_no_frame(regs)) {
 		*top += m->keys->delta[token % 2];
 		trap = ADELIE_PARKED_AT_EDGE;

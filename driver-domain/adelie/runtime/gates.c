@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * The CPU's mitigations turn a module's returns, and the jumps of its stubs,
- * into relative jumps to thunks. Those are wrong from any other address, and go
- * to a page of gates instead, which is mapped behind each generation. A gate is a
- * copy of its thunk where that does as well, and otherwise jumps to it.
+ * The CPU's mitigations turn a module's returns, and the jumps of its stubs, into
+ * relative jumps to thunks in the kernel. Such a jump would miss once the module
+ * has moved. So it is redirected to a page of gates, which is mapped right after
+ * each generation. A gate is a copy of its thunk if a copy mitigates just as well,
+ * and otherwise jumps to the thunk.
  */
 
 #include <linux/unaligned.h>
@@ -12,10 +13,11 @@
 #include <asm/text-patching.h>
 
 #include "private.h"
+#include "sections.h"
 
 #define CS_PREFIX	0x2e
 
-/* In the upper half of a cache line, as ITS demands. */
+/* The mitigation of Indirect Target Selection needs each gate in a cache line's upper half. */
 #define GATE_OFFSET(gate)	((gate) * 64 + 32)
 
 static const u8 plain_return[] = { 0xc3, 0xcc };
@@ -25,7 +27,10 @@ static const u8 retpoline[] = {
 	0x4c, 0x89, 0x3c, 0x24, 0xc3, 0xcc,			/* 1: mov %r15, (%rsp); ret */
 };
 
-/* The return thunks of Retbleed, SRSO and call-depth tracking work at their own address only. */
+/*
+ * The return thunks of Retbleed, SRSO and call-depth tracking work only at their
+ * own address. With those, a module must stay within a direct jump's reach of them.
+ */
 bool adelie_stays_near(void)
 {
 	return cpu_feature_enabled(X86_FEATURE_RETHUNK) && x86_return_thunk != its_return_thunk;
@@ -58,7 +63,8 @@ static void redirect(struct adelie_module *m, u8 *site, enum adelie_gate gate)
 
 /*
  * Call-depth tracking sends a call to "sarq $5, %gs:depth(%rip)", in the padding
- * before the function. With an absolute operand that takes one byte more.
+ * before the function. Moving code needs an absolute operand there. That form is
+ * one byte longer, so it starts a byte earlier, and the call is adjusted.
  */
 static void account_absolutely(struct adelie_module *m, u8 *call)
 {
@@ -95,14 +101,14 @@ static void for_sites(struct adelie_module *m, const struct load_info *info, con
 		      size_t row_size, void (*visit)(struct adelie_module *m, u8 *site))
 {
 	size_t size = 0;
-	void *rows = adelie_find_section(info, table, &size);
+	void *rows = find_section(info, table, &size);
 
 	for (size_t at = 0; at < size; at += row_size)
 		if (moves(m, offset_to_ptr(rows + at)))
 			visit(m, offset_to_ptr(rows + at));
 }
 
-/* After the kernel has patched the module, and while it is still writable. */
+/* Call this after the kernel has patched the module, and while the module is still writable. */
 void adelie_redirect_branches(struct adelie_module *m, const struct load_info *info)
 {
 	if (cpu_feature_enabled(X86_FEATURE_RETHUNK))
@@ -115,7 +121,7 @@ void adelie_redirect_branches(struct adelie_module *m, const struct load_info *i
 	}
 }
 
-/* Fills the read-only @page for the @address at which it is going to run. */
+/* Writes the gates into the read-only @page, which is going to be mapped at @address. */
 void adelie_write_gates(const struct adelie_module *m, const void *page, unsigned long address)
 {
 	u8 *code = adelie_unprotect(page);

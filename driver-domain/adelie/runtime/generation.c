@@ -41,16 +41,16 @@ static void publish(struct adelie_module *m, struct adelie_keys *keys, unsigned 
 	m->generations[next].born = ktime_get();
 	WRITE_ONCE(m->generations[next].token, token);
 
-	/* Whoever reads the token finds its shift and delta. */
+	/* A CPU that reads the new token must also see its shift and delta. */
 	smp_store_release(&keys->token, token);
 }
 
-/* While the module is still writable. */
+/* Makes the home address the first generation. The module must still be writable. */
 void adelie_start_at_home(struct adelie_module *m)
 {
 	struct adelie_keys *keys = (struct adelie_keys *)m->keys;
 
-	/* It leaves the mark alone. */
+	/* The secret is below TOKEN_MARK, so a key keeps that bit of its token and is positive. */
 	keys->secret = get_random_u64() % TOKEN_MARK;
 	publish(m, keys, m->home);
 }
@@ -95,8 +95,9 @@ static int set_next_pte(pte_t *pte, unsigned long address, void *data)
 }
 
 /*
- * vmalloc takes the first gap from the drawn page on, and a process can shape the
- * gaps with BPF filters. So a page that is taken is drawn again, a few times.
+ * vmalloc takes the first gap at or above the address that we draw, and a process
+ * can shape the gaps by loading BPF filters. So if the drawn address is taken, draw
+ * again, up to MAX_DRAWS times.
  */
 static struct vm_struct *draw_area(unsigned long size)
 {
@@ -112,7 +113,7 @@ static struct vm_struct *draw_area(unsigned long size)
 	}
 }
 
-/* In the module area, which vmalloc hands out. Returns the address, or 0. */
+/* Maps a generation into the module area, through vmalloc. Returns its address, or 0. */
 static unsigned long map_near(const struct adelie_module *m, struct adelie_generation *generation)
 {
 	unsigned long size = m->size + PAGE_SIZE;
@@ -138,8 +139,11 @@ static void unmap(struct adelie_generation *generation)
 	generation->near_area = NULL;
 }
 
-/* The generation before the current one has been retired. */
-int adelie_move(struct adelie_module *m)
+/*
+ * Maps and publishes a new generation. The caller must have retired the previous
+ * one, whose slot this reuses. @period_ms serves only to count late moves.
+ */
+int adelie_move(struct adelie_module *m, unsigned int period_ms)
 {
 	struct adelie_generation *last = &m->generations[m->keys->token % 2];
 	struct adelie_generation *next = &m->generations[!(m->keys->token % 2)];
@@ -156,7 +160,7 @@ int adelie_move(struct adelie_module *m)
 		address = next->window.address;
 	}
 
-	/* Copies of thunks are the same at any address. */
+	/* Gates that are copies of thunks work at any address, so each page is written once. */
 	if (adelie_stays_near() || m->moves < ARRAY_SIZE(m->generations))
 		adelie_write_gates(m, next->gates, address + m->size);
 
@@ -166,14 +170,14 @@ int adelie_move(struct adelie_module *m)
 	period = ktime_sub(next->born, last->born);
 	if (m->on_beat) {
 		m->period_ns = m->period_ns ? (7 * m->period_ns + period) / 8 : period;
-		m->late_moves += period > 2 * ms_to_ktime(adelie_period_ms);
+		m->late_moves += period > 2 * ms_to_ktime(period_ms);
 	}
 	m->on_beat = m->moves++;
 
 	return 0;
 }
 
-/* No CPU depends on any but the current generation. The caller flushes the TLBs. */
+/* Unmaps the previous generation, which no CPU may still depend on. The caller flushes the TLBs. */
 void adelie_retire(struct adelie_module *m)
 {
 	unmap(&m->generations[!(m->keys->token % 2)]);

@@ -1,20 +1,20 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* A module is loaded and patched at home as ever. Only then does its code leave. */
+/*
+ * Adelie's hooks in the module loader. Linux loads and patches a module at its home
+ * address as usual, and only then does the code start to move.
+ */
 
 #include <linux/slab.h>
 #include <linux/sort.h>
 #include <linux/xenveil.h>
 
-#include "../../../../kernel/module/internal.h"
 #include "private.h"
+#include "sections.h"
 
-/* With it, the module's size says nothing of the order of its functions. */
+/* Padding each section to this size keeps the module's size independent of their order. */
 #define UNIT_ALIGN	16
 
 #define MAX_REASON	160
-
-struct adelie_module *adelie_modules[MAX_MODULES];
-unsigned int adelie_modules_end = 1;
 
 static bool required __ro_after_init;
 
@@ -27,23 +27,6 @@ bool __init adelie_require(void)
 {
 	required = true;
 	return adelie_in_force();
-}
-
-static const char *name_of(const struct load_info *info, const Elf_Shdr *section)
-{
-	return info->secstrings + section->sh_name;
-}
-
-void *adelie_find_section(const struct load_info *info, const char *name, size_t *size)
-{
-	for (const Elf_Shdr *each = info->sechdrs; each < info->sechdrs + info->hdr->e_shnum; each++) {
-		if ((each->sh_flags & SHF_ALLOC) && !strcmp(name_of(info, each), name)) {
-			*size = each->sh_size;
-			return (void *)each->sh_addr;
-		}
-	}
-
-	return NULL;
 }
 
 static bool is_text(const Elf_Shdr *section)
@@ -65,14 +48,17 @@ static int by_place(const void *a, const void *b)
 	       ((*left)->sh_entsize < (*right)->sh_entsize);
 }
 
-/* Puts the code that stays behind that which moves, on pages of its own. Each keeps its order. */
+/*
+ * Lays the text out again: first the code that moves, and then, from a new page on,
+ * the code that stays. The order within each part is kept.
+ */
 int adelie_layout_module(struct module *mod, struct load_info *info)
 {
 	unsigned int *size = &mod->mem[MOD_TEXT].size, count = 0;
 	Elf_Shdr **order;
 	size_t unused;
 
-	if (!adelie_find_section(info, ADELIE_KEYS_SECTION, &unused))
+	if (!find_section(info, ADELIE_KEYS_SECTION, &unused))
 		return 0;
 
 	order = kvcalloc(info->hdr->e_shnum, sizeof(*order), GFP_KERNEL);
@@ -103,7 +89,7 @@ int adelie_layout_module(struct module *mod, struct load_info *info)
 static int adopt_code(struct adelie_module *m, const struct load_info *info)
 {
 	size_t size;
-	const struct adelie_keys *keys = adelie_find_section(info, ADELIE_KEYS_SECTION, &size);
+	const struct adelie_keys *keys = find_section(info, ADELIE_KEYS_SECTION, &size);
 
 	if (!keys)
 		return 0;
@@ -136,7 +122,7 @@ static int enlist(struct adelie_module *m)
 	if (m->keys)
 		adelie_start_at_home(m);
 
-	/* Unwinders read it without the lock. */
+	/* Unwinders read this table without the lock. */
 	smp_store_release(&adelie_modules[m->index], m);
 	WRITE_ONCE(adelie_modules_end, max(adelie_modules_end, m->index + 1));
 	return 0;
@@ -158,7 +144,7 @@ static int explain(struct adelie_module *m, const char *why_fixed)
 	return m->why_fixed ? 0 : -ENOMEM;
 }
 
-/* After the kernel's own patches, while the module is still writable. */
+/* Call this after the kernel has patched the module, and while the module is still writable. */
 int adelie_add_module(struct module *mod, const struct load_info *info, const char *why_fixed)
 {
 	struct adelie_module *m;
@@ -196,7 +182,10 @@ static struct adelie_module *find(const struct module *mod)
 	return NULL;
 }
 
-/* Once it is unformed the unwinder does not know it, and could not re-key a call. */
+/*
+ * A module must stop moving before it becomes MODULE_STATE_UNFORMED. From then on
+ * the unwinder ignores it, and could not carry a call over to a new key.
+ */
 void adelie_settle_module(struct module *mod)
 {
 	struct adelie_module *m = find(mod);
@@ -242,7 +231,10 @@ static int module_notify(struct notifier_block *block, unsigned long state, void
 	return notifier_from_errno(err);
 }
 
-/* First: its branches have been redirected, and the others may call it. */
+/*
+ * This notifier runs first, because the others may call the module. Its branches
+ * already lead to the gates, so it cannot run until it has moved once.
+ */
 static struct notifier_block module_block = { .notifier_call = module_notify, .priority = INT_MAX };
 
 static int __init watch_modules(void)

@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * The thread that moves all modules once a period.
+ * The thread that moves all modules once in each period.
  *
- * It publishes the new generations and then interrupts each CPU. That parks what
- * runs there, which resumes in the new one. So calls keep no count, and an old
- * generation goes as soon as each CPU has taken an interrupt that was not pinned.
+ * It publishes the new generations and then interrupts each CPU. The interrupt
+ * parks any module that it finds running, and resumes it in the new generation. So
+ * calls need no reference count: an old generation can be unmapped as soon as each
+ * CPU has taken an interrupt that was not ADELIE_PINNED.
  */
 
 #include <linux/cpu.h>
@@ -27,7 +28,6 @@
 
 #define TRIES		8
 
-DEFINE_RT_MUTEX(adelie_lock);
 unsigned int adelie_period_ms = 20;
 
 static LIST_HEAD(moving);
@@ -83,20 +83,23 @@ static void run_round(bool move_code)
 	if (!cpumask_empty(&lagging) && !finish_round())
 		return;
 
-	/* First, since it may have to wait for memory. */
+	/* The stacks come before the code, since allocating them may have to wait for memory. */
 	adelie_offer_stacks();
 
 	list_for_each_entry(m, &moving, moving)
-		if (move_code && adelie_move(m))
+		if (move_code && adelie_move(m, adelie_period_ms))
 			pr_warn_ratelimited("no room to move %s\n", m->mod->name);
 
-	/* The new tokens come before the list of CPUs. */
+	/* A CPU must see the new tokens by the time that it finds itself in the list. */
 	smp_mb();
 	cpumask_copy(&lagging, cpu_online_mask);
 	finish_round();
 }
 
-/* Never later. On a busy CPU the tick before it does, which saves the guest a timer interrupt. */
+/*
+ * Sleeps until @deadline at the latest. A busy CPU's last tick before the deadline
+ * may end the sleep, which saves the guest a timer interrupt.
+ */
 static void sleep_until(ktime_t deadline, ktime_t step)
 {
 	u64 slack = min_t(u64, TICK_NSEC, step / 4);
@@ -117,7 +120,7 @@ static int keep_moving(void *unused)
 		unsigned int period = READ_ONCE(adelie_period_ms);
 		ktime_t step = ms_to_ktime(period ?: RESTING_MS);
 
-		/* However late it is, the others get their turn. */
+		/* Even when the mover is late, it leaves other tasks half a period. */
 		deadline = max(deadline + step, ktime_get() + step / 2);
 		sleep_until(deadline, step);
 		if (xchg(&plans_changed, false)) {
@@ -149,9 +152,10 @@ static void wake_mover(void)
 }
 
 /*
- * Only a deadline outranks every real-time process. The mover reserves its share
- * before a process can have taken it. That is far more than a round needs, as
- * the wait for a preempted vCPU counts too, and an overrun delays later rounds.
+ * Only SCHED_DEADLINE outranks every real-time process. The mover reserves its
+ * share of the CPU at boot, before a process can have taken it. The share is far
+ * more than a round needs, because waiting for a preempted vCPU counts against it
+ * too, and an overrun delays later rounds.
  */
 static int __init create_mover(void)
 {
@@ -179,18 +183,18 @@ static int __init create_mover(void)
 }
 core_initcall(create_mover);
 
-/* Before any of its code has run. */
+/* Moves a module away from its home for the first time. None of its code may have run yet. */
 int adelie_start_moving(struct adelie_module *m)
 {
 	int err;
 
 	guard(adelie)();
-	err = adelie_create_arena() ?: adelie_prepare_generations(m) ?: adelie_move(m) ?:
-	      set_memory_nx(m->home, m->size / PAGE_SIZE);
+	err = adelie_create_arena() ?: adelie_prepare_generations(m) ?:
+	      adelie_move(m, adelie_period_ms) ?: set_memory_nx(m->home, m->size / PAGE_SIZE);
 	if (err)
 		return err;
 
-	/* Its home, which no CPU has been in. */
+	/* No CPU has run the code at its home, so that generation can be retired at once. */
 	adelie_retire(m);
 	list_add_tail(&m->moving, &moving);
 	if (list_is_singular(&moving)) {
@@ -213,7 +217,7 @@ static int set_period(const char *text, const struct kernel_param *parameter)
 	struct adelie_module *m;
 	int err;
 
-	/* When this returns with 0, the last move is over. */
+	/* The lock waits for a round in progress, so nothing moves after a write of 0 returns. */
 	guard(adelie)();
 	err = param_set_uint_minmax(text, parameter, 0, MAX_PERIOD_MS);
 	if (err) {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* For entry.S and linker/shortcuts.S. */
+/* Generates the offsets of fields that entry.S and linker/shortcuts.S use. */
 
 #include <linux/kbuild.h>
 #include <linux/sched.h>

@@ -1,10 +1,23 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * The kernel's side of Adelie. docs/adelie.md explains the terms home,
+ * generation, token and key. A file calls only into the layers below its own:
+ *
+ *   module.c status.c		loading and unloading; /proc/adelie
+ *   mover.c			the thread that decides when modules move
+ *   generation.c entry.S	one move of one module; calls into and out of it
+ *   gates.c stacks.c frames.c	return thunks; random stacks; calls in progress
+ *   unwind.c			from a moved or encrypted address to its home
+ *   arena.c			random addresses and their page tables
+ *   state.c sections.h		shared variables; a module's ELF sections
+ */
+
 #ifndef _ADELIE_PRIVATE_H
 #define _ADELIE_PRIVATE_H
 
 #include <asm/adelie-abi.h>
 
-/* The fields of struct adelie_stack_top. */
+/* The offsets of the fields of struct adelie_stack_top, for entry.S. */
 #define STACK_TOP_NEXT		8
 #define STACK_TOP_EPOCH		16
 #define STACK_TOP_USER		24
@@ -12,7 +25,7 @@
 /* The bits of a stack pointer that randomize_kstack_offset draws for each system call. */
 #define STACK_OFFSET_BITS	0x3f0
 
-/* Those of struct adelie_pool. */
+/* The offsets of the fields of struct adelie_pool. */
 #define POOL_FREE		0
 #define POOL_EPOCH		8
 #define POOL_STALE		16
@@ -31,20 +44,21 @@
 #define MAX_MODULES		2048
 
 /*
- * A token names a generation, and holds nothing of its address. Bit 0 says which
- * of the module's two it is, the next bits which module, and the rest is random.
- * It is positive, as are keys and encrypted addresses, and kernel addresses are not.
+ * A token names a generation without revealing its address. Bit 0 says which of the
+ * module's two generations it is, the next bits say which module, and the rest is
+ * random but for TOKEN_MARK. Tokens, keys and encrypted addresses are all positive
+ * numbers, which tells them from kernel addresses.
  */
 #define TOKEN_MARK		BIT_ULL(62)
 #define TOKEN_RANDOM		(TOKEN_MARK - 2 * MAX_MODULES)
 
-/* In the module's read-only data. */
+/* This lies in the module's read-only data, where the stubs read it. */
 struct adelie_keys {
 	u64 version;
 	unsigned long token;		/* of the current generation */
 	unsigned long shift[2];		/* a generation's address, less the home address */
 	unsigned long delta[2];		/* its key, less its address */
-	unsigned long secret;		/* a token's key is the two XORed */
+	unsigned long secret;		/* a generation's key is its token XOR this */
 } __aligned(ADELIE_KEYS_SIZE);
 
 /* Page tables that put some frames at a random address of the arena. */
@@ -59,7 +73,7 @@ enum adelie_gate { RETURN_GATE, JUMP_GATE, NR_GATES };
 
 struct adelie_generation {
 	struct adelie_window window;
-	struct vm_struct *near_area;	/* instead of the window */
+	struct vm_struct *near_area;	/* replaces the window if adelie_stays_near() */
 	void *gates;			/* read-only */
 	unsigned long token;		/* 0 unless it is live */
 	ktime_t born;
@@ -70,20 +84,23 @@ struct adelie_module {
 	unsigned int index;
 	const char *why_fixed;		/* NULL if it moves */
 
-	/* The rest is for modules that were built to move, even if they stay at home. */
+	/*
+	 * The remaining fields are set for each module that was built to move, even if
+	 * it cannot.
+	 */
 	const struct adelie_keys *keys;
 	unsigned long home, size;
 	void *gate_targets[NR_GATES];
-	pte_t *ptes;			/* of its code, and of the gates behind that */
+	pte_t *ptes;			/* map its code, and then the page of gates */
 	struct adelie_generation generations[2];
 	u64 moves, late_moves, period_ns;
-	bool on_beat;			/* the last move was at the present period */
+	bool on_beat;			/* the period has not changed since the last move */
 
 	struct list_head moving;
 	struct rcu_head rcu;
 };
 
-/* Where a random stack begins. */
+/* This lies at the top of each random stack, above the frames. */
 struct adelie_stack_top {
 	unsigned long *caller_sp;
 	struct adelie_stack_top *next;
@@ -91,27 +108,33 @@ struct adelie_stack_top {
 	unsigned long user;		/* the task that has left its data here, or 0 */
 	struct adelie_stack *stack;
 
-	/* The entry of a variadic function may copy this much from above its caller. */
+	/*
+	 * The entry stub of a variadic function copies a fixed number of words from the
+	 * caller's stack, and must not run off the top of this one.
+	 */
 	unsigned long slack[29];
 };
 
 struct adelie_pool {
-	struct adelie_stack_top *free;	/* ends with the epoch, which is no address */
+	struct adelie_stack_top *free;	/* a list that ends with the epoch, not with NULL */
 	unsigned long epoch;
-	struct adelie_stack_top *stale;	/* came back after their pool was replaced */
+	struct adelie_stack_top *stale;	/* stacks that came back after a new pool arrived */
 	unsigned long misses;
 };
 
 DECLARE_PER_CPU(struct adelie_pool, adelie_pool);
 
-/* The traps that are ADELIE_PINNED, and have not returned. */
+/* How many traps on this CPU are ADELIE_PINNED and have not returned yet. */
 DECLARE_PER_CPU(unsigned int, adelie_pins);
 
 /* Entry 0 stays empty. Readers have preemption off, or hold adelie_lock. */
 extern struct adelie_module *adelie_modules[MAX_MODULES];
 extern unsigned int adelie_modules_end;
 
-/* Over the modules, the arena and the stacks. Its holder inherits the mover's priority. */
+/*
+ * Protects the modules, the arena and the stacks. It is an rt_mutex so that its
+ * holder inherits the priority of the mover, which may be waiting.
+ */
 extern struct rt_mutex adelie_lock;
 DEFINE_LOCK_GUARD_0(adelie, rt_mutex_lock(&adelie_lock), rt_mutex_unlock(&adelie_lock))
 
@@ -126,7 +149,7 @@ static inline struct adelie_module *module_after(unsigned int index)
 
 #define for_each_adelie_module(m) for (m = module_after(0); m; m = module_after(m->index))
 
-/* Returns NULL if it is no token. */
+/* Returns the module that @token belongs to, or NULL if it is not a valid token. */
 static __always_inline struct adelie_module *module_of(unsigned long token)
 {
 	struct adelie_module *m = READ_ONCE(adelie_modules[token / 2 % MAX_MODULES]);
@@ -170,11 +193,8 @@ void adelie_start_at_home(struct adelie_module *m);
 int adelie_prepare_generations(struct adelie_module *m);
 void adelie_free_generations(struct adelie_module *m);
 u64 adelie_places(void);
-int adelie_move(struct adelie_module *m);
+int adelie_move(struct adelie_module *m, unsigned int period_ms);
 void adelie_retire(struct adelie_module *m);
-
-/* module.c */
-void *adelie_find_section(const struct load_info *info, const char *name, size_t *size);
 
 /* mover.c */
 extern unsigned int adelie_period_ms;

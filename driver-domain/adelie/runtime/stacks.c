@@ -21,8 +21,9 @@
 #define MAX_SPARES	(2 * MAX_POOL)
 
 /*
- * A process can hold one stack with each thread that sleeps in a module. With
- * all generations, this many take half of the arena, so a draw soon succeeds.
+ * A process can hold one stack with each thread that sleeps in a module. This many
+ * stacks and all generations together take half of the arena, so drawing a free
+ * address still takes few tries.
  */
 #define MAX_STACKS	8192
 
@@ -50,7 +51,10 @@ struct supply {
 DEFINE_PER_CPU(struct adelie_pool, adelie_pool);
 static DEFINE_PER_CPU(struct supply, supplies);
 
-/* Without an address, and those of tasks that ended inside a module. */
+/*
+ * Spares are unmapped stacks that await reuse. Orphans are the stacks of tasks that
+ * ended inside a module.
+ */
 static LLIST_HEAD(spares);
 static LLIST_HEAD(orphans);
 static unsigned int nr_stacks, nr_spares;
@@ -103,7 +107,10 @@ static struct adelie_stack *take_spare(void)
 	return node ? llist_entry(node, struct adelie_stack, node) : NULL;
 }
 
-/* Most calls stay within one page, and the page tables know which were written. */
+/*
+ * Erases what the last user has left. Most calls stay within one page, so only the
+ * pages that the page tables show as dirty are cleared.
+ */
 __visible notrace void adelie_hand_over_stack(struct adelie_stack_top *top, unsigned long user)
 {
 	const struct adelie_window *window = &top->stack->window;
@@ -126,7 +133,7 @@ static void retire(struct adelie_stack *stack)
 	nr_spares++;
 }
 
-/* Returns how many there were. */
+/* Retires each stack on the list, and returns how many there were. */
 static unsigned int retire_list(struct adelie_stack_top **list)
 {
 	unsigned int count = 0;
@@ -182,7 +189,10 @@ static void offer(int cpu)
 	}
 }
 
-/* The TLBs have been flushed since the last were retired. */
+/*
+ * Prepares a new pool for each CPU. The caller must have flushed the TLBs since
+ * stacks were last retired, because their pages are reused.
+ */
 void adelie_offer_stacks(void)
 {
 	int cpu;
@@ -195,7 +205,7 @@ void adelie_offer_stacks(void)
 		destroy(take_spare());
 }
 
-/* On each CPU, in an interrupt that is not pinned. */
+/* Installs the pool that was offered. It runs on each CPU, in an interrupt that is not pinned. */
 void adelie_swap_stacks(void)
 {
 	struct adelie_pool *pool = this_cpu_ptr(&adelie_pool);
@@ -221,7 +231,7 @@ void adelie_retire_stacks(void)
 	for_each_possible_cpu(cpu) {
 		struct supply *supply = &per_cpu(supplies, cpu);
 
-		/* Slowly, since the pool does not show how low it has been. */
+		/* A pool shrinks slowly, since we cannot see how low it ran between rounds. */
 		if (retire_list(&supply->unused) > supply->size / 2 && epoch % 256 == 0)
 			supply->size -= supply->size / 4;
 		retire_list(&supply->stale);

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* /proc/adelie, which also goes to "xenveil status". docs/adelie.md has the format. No addresses. */
+/*
+ * The text of /proc/adelie, which is also reported to "xenveil status". It must
+ * never hold an address. docs/adelie.md has the format.
+ */
 
 #include <linux/proc_fs.h>
 #include <linux/seq_buf.h>

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* ORC, kallsyms and the exception tables know only home addresses. */
+/*
+ * Translates moved and encrypted addresses, since ORC, kallsyms and the exception
+ * tables know only home addresses.
+ */
 
 #include <linux/uaccess.h>
 
@@ -7,7 +10,10 @@
 
 #include "private.h"
 
-/* Moves *address home if it is in a live generation, and returns that one's token. */
+/*
+ * If *@address is in a live generation, replaces it with its home address and
+ * returns the generation's token. Otherwise returns 0.
+ */
 static unsigned long bring_home(unsigned long *address)
 {
 	const struct adelie_module *m;
@@ -73,7 +79,7 @@ void adelie_unwind(struct unwind_state *state)
 	unsigned long token = 0, home;
 
 	if (state->regs) {
-		/* User mode chooses its own address, and must not learn what is there. */
+		/* A process can jump to any address, and must not learn if a module is there. */
 		if (!adelie_stack_of(state->regs) && user_mode(state->regs))
 			return;
 
@@ -84,12 +90,18 @@ void adelie_unwind(struct unwind_state *state)
 	} else if ((long)state->ip >= 0) {
 		home = adelie_decrypt(state->ip, state->adelie_token, 0);
 
-		/* Or it is that of a call out of a module, with its token below it. */
+		/*
+		 * If the last token does not fit, this may be the return address of a
+		 * call out of a module, whose token lies just below it.
+		 */
 		if (!home && adelie_read_stack((unsigned long *)state->sp - 2, &token))
 			home = adelie_decrypt(state->ip, state->adelie_token = token, 0);
 		state->ip = home ?: state->ip;
 	} else if (state->ip < __START_KERNEL_map || this_cpu_read(adelie_running)) {
-		/* A trap that parks nothing may find one before it is encrypted. */
+		/*
+		 * A trap that parks nothing, such as an NMI, may find a return address
+		 * that is not encrypted yet.
+		 */
 		state->adelie_token = bring_home(&state->ip) ?: state->adelie_token;
 	}
 }

@@ -13,7 +13,7 @@ struct module;
 #ifdef CONFIG_XENVEIL_DIVERSITY
 bool diversity_in_force(void);
 
-/* Refuses undiversified modules from now on, and returns whether all is diversified so far. */
+/* Refuses undiversified modules from now on, and returns whether all code so far is diversified. */
 bool diversity_require(void);
 int diversity_check_module(const struct module *mod, bool diversified);
 #else

@@ -13,7 +13,7 @@
 
 #define KEY_SIZE 32
 
-/* The choices of one transformation in one function. */
+/* The random numbers for one transformation of one function. */
 struct stream {
 	unsigned char key[KEY_SIZE];
 	unsigned int counter;
@@ -21,7 +21,7 @@ struct stream {
 	unsigned int left;
 };
 
-/* These return NULL, or why there is no seed. */
+/* These return NULL on success, or else the reason why there is no seed. */
 const char *read_seed(const char *path);
 const char *draw_seed(void);
 

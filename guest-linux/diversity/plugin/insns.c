@@ -40,7 +40,7 @@ bool starts_cold_part(rtx_insn *insn)
 	return NOTE_P(insn) && NOTE_KIND(insn) == NOTE_INSN_SWITCH_TEXT_SECTIONS;
 }
 
-/* The next instruction, label or barrier. */
+/* Returns the next instruction, label or barrier, or NULL. */
 rtx_insn *next_code(rtx_insn *insn)
 {
 	do {
@@ -51,8 +51,9 @@ rtx_insn *next_code(rtx_insn *insn)
 }
 
 /*
- * Is this a barrier that nothing runs past? One that follows a call or
- * __builtin_unreachable() is only a promise, which objtool may not know of.
+ * Is this a barrier that execution never passes? After a call or
+ * __builtin_unreachable(), a barrier rests on a promise that objtool may not know
+ * of, so those do not count.
  */
 bool is_gap(rtx_insn *insn)
 {

@@ -16,10 +16,13 @@
 #include "insn-attr.h"
 #include "output.h"
 
-/* An 8-bit jump, less what other stubs and the NOPs are going to add. */
+/* The reach of an 8-bit jump in bytes, less what other stubs and the NOPs are going to add. */
 #define REACH 80
 
-/* GCC counts the lines of an asm, though most of the kernel's fill other sections. */
+/*
+ * The size that we assume for an asm. GCC's estimate counts its lines, but in the
+ * kernel most of those lines fill other sections.
+ */
 #define ASM_SIZE 4
 
 struct gap {
@@ -40,7 +43,10 @@ static bool may_lift(rtx_insn *insn, bool all)
 	if (!CALL_P(insn) || SIBLING_CALL_P(insn) || find_reg_note(insn, REG_SETJMP, NULL))
 		return false;
 
-	/* unreachable() is an asm that marks the instruction before it. */
+	/*
+	 * A call that does not return must stay, since unreachable() may follow it, as
+	 * an asm that marks the instruction before it.
+	 */
 	do {
 		next = next_code(next);
 	} while (next && (LABEL_P(next) || (NONJUMP_INSN_P(next) && is_asm(next))));
@@ -48,7 +54,7 @@ static bool may_lift(rtx_insn *insn, bool all)
 	return next && !BARRIER_P(next) && (all || heat_of(insn) != HOT);
 }
 
-/* Returns the barrier after it. */
+/* Emits a jump to @label after @insn, and returns the barrier that follows the jump. */
 static rtx_insn *jump_after(rtx_insn *insn, rtx_code_label *label, location_t location)
 {
 	rtx_jump_insn *jump = emit_jump_insn_after_setloc(targetm.gen_jump(label), insn, location);
@@ -58,7 +64,7 @@ static rtx_insn *jump_after(rtx_insn *insn, rtx_code_label *label, location_t lo
 	return emit_barrier_after(jump);
 }
 
-/* Returns the barrier that is left in the call's place. */
+/* Replaces the call with a jump to its stub, and returns the barrier that follows the jump. */
 static rtx_insn *cut_out(struct stub *stub)
 {
 	rtx_insn *barrier;
@@ -99,7 +105,11 @@ static unsigned int choose_gap(struct stream *stream, const vec<gap> &gaps, unsi
 	return chosen + (chosen >= own);
 }
 
-/* A function's cold part keeps its stubs to itself. Returns the end of the part. */
+/*
+ * Lifts the calls of a function's hot part or of its cold part, so that no stub is
+ * in another section than its call. Returns the note that starts the cold part, or
+ * NULL at the end of the function.
+ */
 static rtx_insn *lift_in_section(struct stream *stream, rtx_insn *insn, bool all)
 {
 	auto_vec<stub> stubs;

@@ -6,12 +6,7 @@
  */
 
 #include "diversify.h"
-
-/* After what an attacker may learn: the start of a function, and a return address. */
-#define MAX_SHIFT 7
-
-#define MAX_TUNED_NOP 4
-#define MAX_FLAT_NOP 3
+#include "nop-sizes.h"
 
 /* Filler in a gap is never run. It traps, so that a near miss slides nowhere. */
 #define GAP_PERCENT 40
@@ -19,8 +14,11 @@
 
 static const unsigned int percent_by_heat[] = { [COLD] = 6, [WARM] = 3, [HOT] = 0 };
 
-/* By size, from 1. The assembler's .nops would have no entry in the line table. */
-static const char *const nops[MAX_SHIFT] = {
+/*
+ * One NOP of each size, from 1 byte up. The assembler's .nops would have no entry
+ * in the line table.
+ */
+static const char *const nops_by_size[MAX_SHIFT] = {
 	"nop",
 	"xchg %ax, %ax",
 	"nopl (%rax)",
@@ -42,16 +40,19 @@ static rtx assembly(const char *text)
 static void nop_before(rtx_insn *insn, unsigned int size)
 {
 	if (size)
-		emit_insn_before_setloc(assembly(nops[size - 1]), insn, INSN_LOCATION(insn));
+		emit_insn_before_setloc(assembly(nops_by_size[size - 1]), insn, INSN_LOCATION(insn));
 }
 
-/* With a chance of @percent, 1 to @most. Otherwise 0. */
+/* Returns a size from 1 to @most with a chance of @percent, and otherwise 0. */
 static unsigned int draw_size(struct stream *stream, unsigned int percent, unsigned int most)
 {
 	return draw_below(stream, 100) < percent ? 1 + draw_below(stream, most) : 0;
 }
 
-/* An asm may mark the instruction before it, and a stub has no block. */
+/*
+ * No NOP goes before an asm, which may mark the instruction before it, or into the
+ * stub of a lifted call, which belongs to no basic block.
+ */
 static bool takes_nop(rtx_insn *insn)
 {
 	return is_instruction(insn) && !is_asm(insn) && BLOCK_FOR_INSN(insn);

@@ -32,7 +32,7 @@ static bool registers = true;
 
 static void rearrange(void)
 {
-	/* These depend on their exact instructions. */
+	/* Naked functions and split stacks depend on their exact instructions. */
 	if (flag_split_stack || lookup_attribute("naked", DECL_ATTRIBUTES(current_function_decl)))
 		return;
 

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Register randomization. Of the registers that cost the same, the allocator
- * takes the first in its order of preference. This pass runs just before it,
+ * Register randomization. Of the registers that cost the same, the allocator takes
+ * the first in its order of preference. This pass runs just before the allocator,
  * and draws that order anew for each function.
  */
 

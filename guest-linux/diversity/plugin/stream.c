@@ -1,44 +1,42 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Each function's choices come from SHA-256 over the seed, the file's name and
- * its own. So builds are reproducible in any order and in any folder, and code
- * that leaks says nothing about the rest.
+ * Each function's choices come from SHA-256 over the seed, the file's name and the
+ * function's name. So builds are reproducible in any order and in any folder, and
+ * code that leaks says nothing about the rest.
  */
 
 #include <openssl/sha.h>
 
 #include "diversify.h"
 
-#define MAX_SEED_SIZE 1024
-#define BOM "\xef\xbb\xbf"
+#define UTF8_BOM "\xef\xbb\xbf"
 
 static unsigned char seed[KEY_SIZE];
 
+/*
+ * The digits are hashed as they stand. Only scripts/seed.sh knows the ways in
+ * which one number can be written, and it gives each seed a single spelling.
+ */
 const char *read_seed(const char *path)
 {
-	unsigned char text[MAX_SEED_SIZE + 1];
 	FILE *file = fopen(path, "r");
-	size_t size, at, kept = 0;
-	int failure;
+	char digits[64 + 1], surplus;
+	int fields, failure;
 
 	if (!file)
 		return xstrerror(errno);
 
-	size = fread(text, 1, sizeof(text), file);
+	fields = fscanf(file, UTF8_BOM) ?: fscanf(file, " %64[0-9a-fA-F] %c", digits, &surplus);
 	failure = ferror(file) ? errno : 0;
 	fclose(file);
 	if (failure)
 		return xstrerror(failure);
-	if (size > MAX_SEED_SIZE)
-		return "it has more than 1024 bytes";
-
-	for (at = size >= 3 && !memcmp(text, BOM, 3) ? 3 : 0; at < size; at++)
-		if (!ISSPACE(text[at]))
-			text[kept++] = text[at];
-	if (!kept)
+	if (fields == EOF)
 		return "it is empty";
+	if (fields != 1)
+		return "it is not one word of up to 64 hex digits in UTF-8";
 
-	SHA256(text, kept, seed);
+	SHA256((const unsigned char *)digits, strlen(digits), seed);
 	return NULL;
 }
 
@@ -88,7 +86,7 @@ unsigned int draw_below(struct stream *stream, unsigned int limit)
 {
 	unsigned int word;
 
-	/* The lowest words would favour small results. */
+	/* Reject the lowest few words, without which every result is equally likely. */
 	do {
 		word = draw_word(stream);
 	} while (word < -limit % limit);

@@ -14,7 +14,10 @@ extern bool fgkaslr_shuffled;
 
 int fgkaslr_shuffle_module(struct module *mod, struct load_info *info);
 
-/* @get writes a symbol's type and then its name. Only the first call does anything. */
+/*
+ * Builds the list that fgkaslr_symbol() reads, unless it exists. @get writes the
+ * type and then the name of the symbol that is at @rank in the order of names.
+ */
 int fgkaslr_copy_symbols(unsigned int count, void (*get)(unsigned int rank, char *text));
 const char *fgkaslr_symbol(unsigned int rank);
 

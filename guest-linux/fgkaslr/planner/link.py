@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-only
-"""A linked kernel, its units, and every reference to or from one.
+"""A linked kernel, its units (the functions that can be shuffled), and every reference to or from a unit.
 
 References come from the objects that were linked, and ld's map says where their sections went. The relocations in
 vmlinux would not do: they cannot tell the end of one unit from the start of the next.
@@ -76,7 +76,8 @@ class Link:
                 raise PlanError(f"{link_map} does not say what follows {unit.name} of {unit.file}")
 
         self.refs: list[Ref] = []
-        # How many of ORC's rows close a section that ends at an address, and the units that fixups are in.
+        # orc_ends counts, by address, ORC's rows that mark the end of a section. fixup_units has the unit of each
+        # address in the exception table.
         self.orc_ends: Counter[int] = Counter()
         self.fixup_units: dict[int, int] = {}
         by_file = defaultdict(list)
@@ -122,7 +123,7 @@ class Link:
     def _resolve(
         self, obj: Elf, symbol: elf.Symbol, placed: dict[int, Input], units: dict[int, int]
     ) -> tuple[int, int | None]:
-        """A symbol's address and its unit, which is None if it has no bytes to move with."""
+        """Returns a symbol's address and its unit. The unit is None if the symbol is in an empty function."""
         home = placed.get(symbol.section)
         if home and symbol.section in units and symbol.value >= home.size:
             name = obj.symbol_name(symbol)
@@ -170,7 +171,7 @@ class Link:
             if unit != fixed:
                 if struct.unpack_from("<I", data, self.elf.offset_of(field))[0] != expected & 0xFFFFFFFF:
                     raise PlanError(f"{where} does not hold what its relocation says")
-                # The loader changes only the low half, so that must never carry.
+                # The loader changes only the low 32 bits of a value, so a move must never carry into the rest.
                 if kind == elf.R_X86_64_64 and not 0 < expected - KERNEL_MAP < 1 << 30:
                     raise PlanError(f"{where} holds a 64-bit value that is derived from a function's address")
             self.refs.append(Ref(self.position(field), unit, relative))

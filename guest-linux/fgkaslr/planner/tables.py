@@ -4,7 +4,7 @@
 import struct
 from collections import Counter
 from collections.abc import Iterator
-from enum import IntEnum
+from enum import StrEnum
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,11 +14,13 @@ EXTABLE_ROW = 12
 ORC_ROW = 6
 
 
-class Key(IntEnum):
-    NONE = 0
-    RELATIVE = 1
-    ABSOLUTE = 2
-    NEGATED = 3
+class Key(StrEnum):
+    """The members of enum plan_key in the loader's plan.h."""
+
+    NONE = "PLAN_KEY_NONE"
+    RELATIVE = "PLAN_KEY_RELATIVE"
+    ABSOLUTE = "PLAN_KEY_ABSOLUTE"
+    NEGATED = "PLAN_KEY_NEGATED"
 
 
 class Table(NamedTuple):
@@ -36,14 +38,14 @@ class Symbols(NamedTuple):
 
 
 def _read(link: Link, start: int, end: int, row: str) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """Each row's address and fields."""
+    """Returns the address and the fields of each row of a table."""
     offset = link.elf.offset_of(start)
     rows = struct.iter_unpack(row, link.elf.data[offset : offset + end - start])
     return zip(range(start, end, struct.calcsize(row)), rows, strict=True)
 
 
 def _slice(link: Link, name: str, owners: list[int]) -> tuple[int, list[int]]:
-    """From each row's unit: the first row that has one, and how many each unit has."""
+    """Given each row's unit, returns the first row that is in a unit, and how many rows each unit has."""
     moving = [row for row, unit in enumerate(owners) if unit != link.fixed]
     first = moving[0] if moving else 0
     run = owners[first : first + len(moving)]
@@ -59,7 +61,7 @@ def code(link: Link) -> Table:
 
 
 def exceptions(link: Link) -> tuple[Table, list[Ref]]:
-    """A fixup may be in another unit than its instruction, so each is a reference of its own."""
+    """Returns the exception table, and a reference for each fixup, which may be in another unit than its row."""
     start = link.symbols["__start___ex_table"]
     owners, fixups = [], []
     for at, (instruction, fixup, _) in _read(link, start, link.symbols["__stop___ex_table"], "<iii"):
@@ -77,7 +79,7 @@ def orc(link: Link) -> list[Table]:
         raise PlanError(f"ORC's entries are not {ORC_ROW} bytes long")
     closing, owners = link.orc_ends.copy(), []
     for at, (distance,) in _read(link, start, end, "<i"):
-        # Of the rows for one address, sorttable puts those first that close the section before it.
+        # Among the rows for one address, sorttable puts first those that end the preceding section.
         closes = closing[at + distance] > 0
         if closes:
             closing[at + distance] -= 1

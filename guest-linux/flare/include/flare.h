@@ -13,7 +13,7 @@ struct execmem_info;
 /* Set before the kernel has page tables of its own, and never changes. */
 extern bool flare_enabled;
 
-/* The PMD_SIZE bytes behind every executable dummy. */
+/* The PMD_SIZE bytes of INT3 that every executable dummy maps. */
 extern void *flare_code;
 
 void flare_select(void);
@@ -23,23 +23,29 @@ void flare_init(void);
 void flare_split_execmem(struct execmem_info *info);
 void flare_finalize(void);
 
-/* Linux clones only the entries from the direct map on, and dummies lie below it too. */
+/*
+ * Copies the dummies into a new top-level table. Linux clones only the entries from
+ * the direct map upwards, and dummies lie below it too.
+ */
 void flare_clone_pgd(void *pgd);
 
 /* Does this page-table entry, of any level, lead only to dummies? */
 bool flare_is_dummy(unsigned long entry);
 
-/* Where the part of the module range ends that is for code. */
+/* Returns the end of the part of the module range that holds code. */
 unsigned long flare_code_end(void);
 
-/* For a new vmap area, with its guard page. May sleep. */
+/* Removes the dummies from a new vmap area, whose @size includes its guard page. May sleep. */
 int flare_make_way(unsigned long start, unsigned long size);
 void flare_unmapped(unsigned long start, unsigned long end);
 
-/* The attributes or the size of the page at @address have changed. */
+/* Updates the dummies after the page at @address has changed its attributes or its size. */
 void flare_follow(unsigned long address);
 
-/* Before memory below @end_pfn is added, and after any has been added or removed. */
+/*
+ * Call the first two before memory below @end_pfn is added, and the last after any
+ * has been added or removed.
+ */
 int flare_grow_direct_map(unsigned long end_pfn);
 int flare_grow_vmemmap(unsigned long end_pfn);
 void flare_hotplug_end(void);

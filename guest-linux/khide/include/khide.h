@@ -15,13 +15,13 @@ extern bool khide_enabled;
 
 void khide_detect(void);
 
-/* Is the code at @addr hidden now? Stable under text_mutex. */
+/* Is the code at @addr hidden now? The answer cannot change while text_mutex is held. */
 bool khide_hides(const void *addr);
 
-/* If KHide is enabled, logs that it rules out @feature. */
+/* Returns whether KHide is enabled, and if so logs that it rules out @feature. */
 bool khide_refuses(const char *feature);
 
-/* Returns false, and does nothing, if @addr is not hidden. */
+/* Queues a patch for Xen to apply. Returns false, and does nothing, if @addr is not hidden. */
 bool khide_poke_queue(void *addr, const void *insn);
 void khide_poke_finish(void);
 

@@ -8,7 +8,10 @@
 
 #include <asm/page_types.h>
 
-/* In the hole above the vsyscall page, from where a direct jump reaches all of the image. */
+/*
+ * The stubs run in the hole above the vsyscall page, from where a direct jump
+ * reaches all of the image.
+ */
 #define LAZARUS_BASE		_AC(0xffffffffff800000, UL)
 #define LAZARUS_DATA		(LAZARUS_BASE + 16 * PAGE_SIZE)
 #define LAZARUS_END		(LAZARUS_BASE + 32 * PAGE_SIZE)
@@ -27,7 +30,10 @@
 
 #ifdef __ASSEMBLY__
 
-/* With LAZARUS on, a jump to @target replaces what follows. It costs nothing otherwise. */
+/*
+ * With LAZARUS on, a jump to @target is written over the next instructions at boot.
+ * Otherwise this macro costs nothing.
+ */
 .macro LAZARUS_JUMP target
 #ifdef CONFIG_XENVEIL_LAZARUS
 	.set .Llazarus_\@, .
@@ -49,7 +55,7 @@ struct gate_struct;
 /* Set before the kernel has page tables of its own, and never changes. */
 extern bool lazarus_enabled;
 
-/* Decides at its first call, and returns whether LAZARUS is on, which needs PTI. */
+/* Returns whether LAZARUS is on, which its first call decides. If it is, PTI must be on too. */
 bool lazarus_select(void);
 
 /* Maps the stubs in the kernel's tables, and has @share() copy what user mode needs. */
@@ -57,10 +63,13 @@ void lazarus_map(void (*share)(unsigned long start, unsigned long end));
 
 void lazarus_redirect_idt(struct gate_struct *idt);
 
-/* What this CPU's MSR must hold, for system calls to arrive at @entry. */
+/* Returns the address that this CPU's MSR must hold for system calls to arrive at @entry. */
 unsigned long lazarus_stub_for(void *entry);
 
-/* Is @ip on the way from SYSENTER to the kernel's own entry? Only that keeps the trap flag. */
+/*
+ * Is @ip on the way from SYSENTER to the kernel's own entry? SYSENTER is the only
+ * way into the kernel that leaves the trap flag set.
+ */
 bool lazarus_in_sysenter(unsigned long ip);
 
 #else
@@ -75,7 +84,7 @@ static inline bool lazarus_in_sysenter(unsigned long ip) { return false; }
 
 #endif
 
-/* Does the range, with both its ends, touch the stubs or their data? */
+/* Does the range from @first to @last, inclusive, touch the stubs or their data? */
 static __always_inline bool lazarus_overlaps(unsigned long first, unsigned long last)
 {
 	return lazarus_enabled && last >= LAZARUS_BASE && first < LAZARUS_END;
