@@ -116,7 +116,7 @@ class Elf:
         return self._string(self.sections[self._symtab.link].offset + symbol.name)
 
     def relocations(self, section: Section) -> Iterator[tuple[int, int, int, int]]:
-        """Offset, type, symbol and addend."""
+        """Yields the offset, type, symbol number and addend of each relocation in a section."""
         return self._table("<QIIq", section.offset, section.size)
 
     def notes(self) -> Iterator[Note]:

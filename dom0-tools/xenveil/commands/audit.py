@@ -1,0 +1,135 @@
+# SPDX-License-Identifier: MIT
+"""xenveil audit: tests each layer from outside, whatever the guest says of itself."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from typing import Literal, TypedDict
+
+from .. import LAYERS, UntestableError, XenveilError, printable
+from ..paging.leaks import Leak
+from ..paging.survey import Survey
+from ..paging.verdicts import CHECKS, Evidence, Verdict, judge
+from ..xen import domains, layers
+from ..xen.guest_state import GuestState
+from ..xen.hypervisor import Hypervisor
+from . import options
+
+REPORT_VERSION = 1
+
+Result = Literal["pass", "fail", "untested"]
+RESULTS: dict[bool | None, Result] = {True: "pass", False: "fail", None: "untested"}
+
+
+class LayerAudit(TypedDict):
+    expected: bool
+    result: Result
+    detail: str
+
+
+class PageTablesReport(TypedDict):
+    user_mode_runs_on: Literal["kernel", "user"]
+    ranges: dict[str, Leak]
+
+
+class AuditReport(TypedDict):
+    version: int
+    name: str
+    id: int
+    failed: list[str]
+    layers: dict[str, LayerAudit]
+    page_tables: PageTablesReport | None
+
+
+def examine(evidence: Evidence) -> tuple[dict[str, Verdict], PageTablesReport]:
+    survey = evidence.survey
+    page_tables: PageTablesReport = {
+        "user_mode_runs_on": "kernel" if survey.user_root is None else "user",
+        "ranges": survey.leaks,
+    }
+    return {name: judge(check, evidence) for name, check in CHECKS.items()}, page_tables
+
+
+def _expected_by_default(claims: layers.Layers) -> list[str]:
+    """Returns the layers that the config asks for or that are said to be in force.
+
+    It leaves out those that the guest claims and that no test from outside could confirm.
+    """
+    on_its_word = {
+        "fgkaslr": claims["fgkaslr"]["source"] == "guest",
+        "diversity": True,
+        "adelie": not claims["adelie"].get("modules"),
+    }
+    return [
+        name
+        for name, claim in layers.by_name(claims).items()
+        if (not on_its_word.get(name) if claim["active"] else claim["requested"])
+    ]
+
+
+def collect(wanted: str, expected: Sequence[str] | None) -> AuditReport:
+    domain = domains.find(wanted)
+    claims, guest = layers.of(domain, Hypervisor()), GuestState(domain.id)
+    if expected is None:
+        expected = _expected_by_default(claims)
+
+    def survey() -> Survey:
+        with guest.paused():
+            return Survey(guest.cpus(), guest.read)
+
+    verdicts: dict[str, Verdict] = {}
+    page_tables, obstacle = None, ""
+    try:
+        evidence = Evidence(survey(), guest.read, domain.layout(), claims["khide"], claims["adelie"], survey)
+        verdicts, page_tables = examine(evidence)
+    except UntestableError as error:
+        obstacle = str(error)
+
+    if claims["fgkaslr"]["source"] == "guest":
+        verdicts["fgkaslr"] = None, "the domain builder did not shuffle it, so there is only the guest's word"
+    if claims["diversity"]["requested"] and not claims["diversity"]["active"]:
+        verdicts["diversity"] = False, "not even the guest says that it has it; boot xenveil's kernel, with its modules"
+
+    results: dict[str, LayerAudit] = {}
+    for name in LAYERS:
+        why_not = obstacle if name in CHECKS else "nothing outside the guest can show that a seed is secret"
+        passes, detail = verdicts.get(name, (None, why_not))
+        results[name] = {"expected": name in expected, "result": RESULTS[passes], "detail": detail}
+    failed = [name for name, layer in results.items() if layer["expected"] and layer["result"] != "pass"]
+    return {
+        "version": REPORT_VERSION,
+        "name": domain.name,
+        "id": domain.id,
+        "failed": failed,
+        "layers": results,
+        "page_tables": page_tables,
+    }
+
+
+def render(report: AuditReport) -> Iterator[str]:
+    yield f"{printable(report['name'])} (domain {report['id']})"
+    for name, layer in report["layers"].items():
+        words = {"pass": "pass", "fail": "FAIL", "untested": "UNTESTED"} if layer["expected"] else {"fail": "off"}
+        yield f"  {name:11}{words.get(layer['result'], layer['result']):10}{layer['detail']}"
+    if not report["page_tables"]:
+        return
+    yield f"Bits of each position that the {report['page_tables']['user_mode_runs_on']} page tables show to user mode:"
+    yield f"  {'':11}{'leaked':>7}{'of':>7}{'presence':>10}{'page size':>11}{'NX':>7}"
+    for name, leak in report["page_tables"]["ranges"].items():
+        parts = "{presence:10.1f}{page_size:11.1f}{nx:7.1f}".format(**leak["leaked_bits_by"])
+        found = f"  found at {leak['recovered_address']}" if leak["recovered_address"] else ""
+        yield f"  {name:11}{leak['leaked_bits']:7.1f}{leak['entropy_bits']:7.1f}{parts}{found}"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_json(parser)
+    parser.add_argument("domain", metavar="DOMAIN", help="a guest's name or id; it is paused for a moment")
+    options.add_expect(
+        parser, "exit 1 unless these pass (default: those that the config asks for or the guest reports)"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    report = collect(args.domain, args.expect)
+    options.print_report(args, report, render(report))
+    if report["failed"]:
+        raise XenveilError(f"expected, and not shown to be in force: {', '.join(report['failed'])}")

@@ -1,0 +1,144 @@
+# SPDX-License-Identifier: MIT
+"""xenveil status: which layers are in force in each guest, and their counters. It never shows an address."""
+
+import argparse
+from collections.abc import Iterator
+from typing import TypedDict
+
+from .. import printable
+from ..kernel import entropy
+from ..xen import devices, domains, layers, moving_modules
+from ..xen.hypervisor import Hypervisor
+from ..xen.layers import AdelieLayer, FgkaslrLayer, GuestLayer, KaslrLayer, KhideLayer, Layer
+from . import options
+
+REPORT_VERSION = 1
+
+WITHOUT_BUILDER = "on, though not by the domain builder (guest-reported)"
+
+HOST_NOTES = {
+    "stock_xen": "this is not xenveil's Xen: stock xl ignores kaslr= and khide=, and xenveil's refuses them",
+    "no_vmx": "khide is not available: it needs Intel VT-x with EPT",
+    "no_hap": "khide is not available: EPT is off",
+    "no_exec_only": "khide is not available: this CPU has no execute-only EPT entries",
+    "no_altp2m": "khide is not available: add altp2m=1 to Xen's command line",
+}
+
+
+class HostReport(TypedDict):
+    khide: str
+
+
+class DomainReport(TypedDict):
+    name: str
+    id: int
+    layers: layers.Layers
+    devices: list[devices.Device]
+    backends: str | None
+
+
+class StatusReport(TypedDict):
+    version: int
+    host: HostReport
+    domains: list[DomainReport]
+
+
+def collect(wanted: str | None) -> StatusReport:
+    xen = Hypervisor()
+    guests = domains.guests() if wanted is None else [domains.find(wanted)]
+    reports: list[DomainReport] = [
+        {
+            "name": domain.name,
+            "id": domain.id,
+            "layers": layers.of(domain, xen),
+            "devices": devices.of(domain),
+            "backends": devices.backends_state(domain),
+        }
+        for domain in guests
+    ]
+    return {"version": REPORT_VERSION, "host": {"khide": xen.khide_support()}, "domains": reports}
+
+
+def _inactive(layer: Layer) -> str:
+    return "NOT IN FORCE, though the config asks for it" if layer["requested"] else "off"
+
+
+def _describe_kaslr(layer: KaslrLayer) -> Iterator[str]:
+    if layer["source"] == "guest":
+        yield WITHOUT_BUILDER
+    elif layer["active"]:
+        yield f"on: {entropy.BASE_TEXT.format(**layer)}"
+    else:
+        yield _inactive(layer) + (", unless the kernel moved itself; 'xenveil audit' tests that" * layer["requested"])
+
+
+def _describe_fgkaslr(layer: FgkaslrLayer) -> Iterator[str]:
+    if layer["source"] == "guest":
+        yield WITHOUT_BUILDER
+    else:
+        yield f"on: {entropy.ORDER_TEXT.format(**layer)}" if layer["active"] else _inactive(layer)
+
+
+def _describe_khide(layer: KhideLayer) -> Iterator[str]:
+    if layer["state"] == "waiting":
+        yield "waiting: the kernel has not sealed its code yet"
+    elif not layer["active"]:
+        yield _inactive(layer)
+    else:
+        yield "on: {hidden_pages} pages hidden, {declared_data_bytes} bytes of declared data".format(**layer)
+        yield (
+            "{emulated_reads} emulated reads, {refused_writes} refused writes, {refused_other} other refusals"
+        ).format(**layer)
+        yield "{patches} patches applied, {patch_sites} sites declared".format(**layer)
+        yield f"{layer['memory_bytes'] / 2**20:.1f} of {layer['memory_limit_bytes'] >> 20} MiB used"
+        yield f"{layer['guest_reported']['readable_executable_pages']} executable pages stay readable (guest-reported)"
+
+
+def _describe_reported(layer: GuestLayer) -> Iterator[str]:
+    if layer["reported"]:
+        yield f"{'on' if layer['active'] else _inactive(layer)} (guest-reported)"
+    else:
+        yield "not reported by the guest" + (", though the config asks for it" if layer["requested"] else "")
+
+
+def _describe_adelie(layer: AdelieLayer) -> Iterator[str]:
+    yield from _describe_reported(layer)
+    yield from moving_modules.describe(layer)
+
+
+def _describe_layers(found: layers.Layers) -> dict[str, Iterator[str]]:
+    return {
+        "kaslr": _describe_kaslr(found["kaslr"]),
+        "fgkaslr": _describe_fgkaslr(found["fgkaslr"]),
+        "diversity": _describe_reported(found["diversity"]),
+        "khide": _describe_khide(found["khide"]),
+        "lazarus": _describe_reported(found["lazarus"]),
+        "flare": _describe_reported(found["flare"]),
+        "adelie": _describe_adelie(found["adelie"]),
+    }
+
+
+def render(report: StatusReport) -> Iterator[str]:
+    if note := HOST_NOTES.get(report["host"]["khide"]):
+        yield f"Note: {note}."
+    if not report["domains"]:
+        yield "No guests are running."
+    for domain in report["domains"]:
+        yield f"{printable(domain['name'])} (domain {domain['id']})"
+        rows = list(_describe_layers(domain["layers"]).items())
+        rows += [(device["kind"], devices.describe(device)) for device in domain["devices"]]
+        for name, lines in rows:
+            for number, line in enumerate(lines):
+                yield f"  {'' if number else name:11}{line}"
+        if domain["backends"]:
+            yield f"  {'backends':11}{printable(domain['backends'])} (guest-reported)"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_json(parser)
+    parser.add_argument("domain", nargs="?", metavar="DOMAIN", help="a guest's name or id (default: all)")
+
+
+def run(args: argparse.Namespace) -> None:
+    report = collect(args.domain)
+    options.print_report(args, report, render(report))

@@ -1,0 +1,77 @@
+# SPDX-License-Identifier: MIT
+"""Writes files whole or not at all, and never over a file that the command has read."""
+
+import contextlib
+import filecmp
+import os
+import stat
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from . import XenveilError, files
+
+MAX_LINKS = 40
+
+
+def _refuse_input(path: Path) -> None:
+    """This runs just before the file is replaced, since only then has every input been read."""
+    if files.was_read(path):
+        raise XenveilError(f"the output would replace {str(path)!r}, which it is made from; name another file")
+
+
+def _follow_links(path: Path) -> Path:
+    """Returns the file that a link leads to, and refuses another user's link.
+
+    Linux protects against such links in /tmp only when it follows them itself.
+    """
+    for _ in range(MAX_LINKS):
+        if not path.is_symlink():
+            break
+        if path.lstat().st_uid not in (0, os.geteuid()):
+            raise XenveilError(f"{str(path)!r} is another user's symbolic link; name the file itself")
+        path = path.parent / path.readlink()
+    return path
+
+
+def write_secret(path: Path, pieces: Iterable[bytes | bytearray]) -> None:
+    """Writes a file that only its owner can read. The file appears only once it is complete."""
+    try:
+        target = _follow_links(path)
+        if target.exists() and not stat.S_ISREG(target.stat().st_mode):
+            raise XenveilError(f"{str(path)!r} is not a regular file; name one to write")
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".xenveil.") as folder:
+            partial = Path(folder) / "partial"
+            partial.touch(0o600)
+            with partial.open("wb") as out:
+                out.writelines(pieces)
+            _refuse_input(target)
+            partial.replace(target)
+    except OSError as error:
+        raise XenveilError(f"cannot write {str(path)!r}: {error.strerror}; choose another place") from None
+
+
+@contextlib.contextmanager
+def all_or_nothing(folder: Path) -> Iterator[Path]:
+    """Yields a scratch folder, whose files move into the given folder if the block succeeds."""
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".xenveil.") as name:
+            yield Path(name)
+            written = sorted(Path(name).iterdir(), reverse=True)
+            if taken := [folder / path.name for path in written if (folder / path.name).is_dir()]:
+                raise XenveilError(f"{str(taken[0])!r} is a folder; move it, or choose another --name")
+            for path in written:
+                # An input may be replaced by the same bytes, as when an image is made again from its own kernel.
+                if not (folder / path.name).is_file() or not filecmp.cmp(path, folder / path.name, shallow=False):
+                    _refuse_input(folder / path.name)
+            for path in written:
+                path.replace(folder / path.name)
+        made.clear()
+    except OSError as error:
+        raise XenveilError(f"cannot write to {str(folder)!r}: {error.strerror}; choose another folder") from None
+    finally:
+        for path in made:
+            with contextlib.suppress(OSError):
+                path.rmdir()

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: MIT
+"""Reads ramdisks, and makes those of guests and driver domains."""

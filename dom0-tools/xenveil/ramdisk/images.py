@@ -1,0 +1,83 @@
+# SPDX-License-Identifier: MIT
+"""Fills the two kinds of ramdisk: a driver domain's whole system, and an initrd that mounts a guest's root."""
+
+import pkgutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from .. import files
+from ..xen.libraries import running_series
+from . import installation
+from .guest_kernel import GuestKernel
+from .initramfs import LIBRARIES, Initramfs, output_of
+
+
+class Drivers(NamedTuple):
+    needed: tuple[str, ...]
+    # Drivers for real devices are added only if the kernel has them. A distribution's cloud kernel has few.
+    hardware: tuple[str, ...]
+
+
+KINDS = {
+    "net": Drivers(("xen-netback", "xen-netfront", "bridge"), ("e1000", "e1000e")),
+    "storage": Drivers(("xen-blkback", "xen-blkfront"), ("nvme", "ahci", "sd_mod")),
+    "usb": Drivers(("xen-blkback", "xhci-pci", "usb-storage", "sd_mod"), ("ehci-pci", "uas")),
+}
+# These drivers provide the devices in /dev/xen that libxl opens.
+XEN_DEVICES = ("xen-evtchn", "xen-privcmd")
+XENSTORE_VERBS = ("ls", "rm", "write")
+SCRIPTS = {"/etc": ("inittab", "start"), "/etc/xen/scripts": ("hotplug.sh", "block", "vif-bridge")}
+
+
+def _script(name: str) -> bytes:
+    return pkgutil.get_data(__package__, f"image/{name}") or b""
+
+
+def _with_busybox(*folders: str) -> Initramfs:
+    image = Initramfs([root / LIBRARIES[1:] for root in installation.roots()])
+    for folder in "dev", "proc", "sys", *folders:
+        image.folder(f"/{folder}")
+    for name, target in {"/bin": "usr/bin", "/sbin": "usr/bin", "/usr/sbin": "bin", "/lib": "usr/lib"}.items():
+        image.link(name, target)
+    busybox = installation.find("busybox", "busybox")
+    for applet in output_of(busybox, "--list").split():
+        image.link(f"/usr/bin/{applet}", "busybox")
+    image.program("/usr/bin/busybox", busybox)
+    image.file("/usr/bin/load-module", _script("load-module"), 0o755)
+    return image
+
+
+def _add_xen_tools(image: Initramfs) -> None:
+    for name, package in ("xl", f"xen-utils-{running_series() or 'VERSION'}"), ("xenstore-read", "xenstore-utils"):
+        image.program(f"/usr/bin/{name}", installation.find(name, package))
+    for verb in XENSTORE_VERBS:
+        image.link(f"/usr/bin/xenstore-{verb}", "xenstore-read")
+    # pthread_cancel() loads libgcc_s at run time, so the dynamic linker does not list it.
+    image.file(f"{LIBRARIES}/libgcc_s.so.1", files.read_trusted(Path("/lib/x86_64-linux-gnu/libgcc_s.so.1")))
+    image.file("/etc/xen/xl.conf", b'autoballoon = "off"\n')
+
+
+def of_driver_domain(kind: str, kernel: GuestKernel, drivers: Sequence[str]) -> Initramfs:
+    always = kernel.drivers([*KINDS[kind].needed, *drivers], XEN_DEVICES)
+    hardware = [path for path in kernel.drivers((), KINDS[kind].hardware) if path not in always]
+
+    image = _with_busybox("tmp", "run/xen", "var/lib/xen", "var/lock", "var/log/xen")
+    image.link("/var/run", "../run")
+    image.link("/init", "usr/bin/busybox")
+    for folder, names in SCRIPTS.items():
+        for name in names:
+            image.file(f"{folder}/{name}", _script(name), 0o755)
+    image.file("/etc/kind", f"{kind}\n".encode())
+    _add_xen_tools(image)
+    kernel.add_drivers(image, "/modules/always", always)
+    kernel.add_drivers(image, "/modules/hardware", hardware)
+    return image
+
+
+def of_guest(kernel: GuestKernel, drivers: Sequence[str]) -> Initramfs:
+    image = _with_busybox("root")
+    image.file("/init", _script("mount-root"), 0o755)
+    # ext4 asks for crc32c only when it mounts, so modules.dep does not list that module.
+    kernel.add_drivers(image, "/modules", kernel.drivers(["xen-blkfront", "ext4", *drivers], ["crc32c_generic"]))
+    return image
