@@ -1,50 +1,30 @@
 # SPDX-License-Identifier: MIT
 # shellcheck shell=bash
-# Completion for xenveil.
+# xenveil's own part of its completion. shell_help.py puts it after the part that shtab writes.
 
-# Guests' names are text, so they stay away from compgen, which would expand them.
+# A guest's name may hold anything, so it must not pass through compgen, which would expand it.
 _xenveil_guests() {
     local name
     while IFS= read -r name; do
         printf -v name %q "$name"
-        [[ $name != "$1"* ]] || COMPREPLY+=("$name")
+        [[ $name != "$1"* ]] || printf '%s\n' "$name"
     done < <(xl list 2>/dev/null | sed -E '1,2d; s/( +[^ ]+){5}$//')
 }
 
+# Completes the last name in a list with commas.
+_xenveil_layers() {
+    compgen -P "${1%"${1##*,}"}" -W '@LAYERS@' -- "${1##*,}"
+}
+
+# bash splits --option=value into three words, and shtab would take the "=" for the value.
 _xenveil() {
-    local -A table=(
-        # @TABLE@
-    )
-    local command=${COMP_WORDS[1]} word=${COMP_WORDS[COMP_CWORD]} kind='' operands=0 earlier
-    COMPREPLY=()
-
-    for earlier in "${COMP_WORDS[@]:2:COMP_CWORD > 2 ? COMP_CWORD - 2 : 0}"; do
-        # bash makes three words of --option=value.
-        if [[ $kind ]]; then
-            [[ $earlier == = ]] || kind=
-        elif [[ $earlier == -?* ]]; then
-            kind=${table["$command $earlier"]-}
-        else
-            operands=$((operands + 1))
-        fi
+    local word words=()
+    for word in "${COMP_WORDS[@]:0:COMP_CWORD}"; do
+        [[ $word == = ]] || words+=("$word")
     done
-    [[ $word != = ]] || word=
-
-    if ((COMP_CWORD == 1)); then
-        kind="words ${table[commands]} --help --version"
-    elif [[ ! $kind && $word == -* ]]; then
-        kind="words ${table["$command options"]-}"
-    elif [[ ! $kind ]]; then
-        kind=${table["$command $operands"]-${table["$command more"]-}}
-    fi
-
-    case $kind in
-        words*) mapfile -t COMPREPLY < <(compgen -W "${kind#words}" -- "$word") ;;
-        layers) mapfile -t COMPREPLY < <(compgen -P "${word%"${word##*,}"}" -W "${table[layers]}" -- "${word##*,}") ;;
-        guest) _xenveil_guests "$word" ;;
-        file) compopt -o default ;;
-        folder) compopt -o dirnames ;;
-    esac
+    word=${COMP_WORDS[COMP_CWORD]}
+    local COMP_WORDS=("${words[@]}" "${word#=}") COMP_CWORD=${#words[@]}
+    _shtab_xenveil
 }
 
 complete -F _xenveil xenveil
