@@ -11,39 +11,58 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .common import BUILD, EMULATED_QEMU, LabError, built, tool
+from .build import built, built_like
+from .common import EMULATED_QEMU, INSTALL_HINT, LabError, tool
 from .dom0_disk import ROOT_LABEL
 from .initrd import Kernel, make_initrd
 
 HOSTS = ("intel", "amd", "kvm")
 MAX_CPUS = 8
-MEMORY_MB = 2048
+MEMORY_RANGE = range(1024, 16 * 1024 + 1)
+# If the machine has more memory than this, Bochs keeps the rest in a file.
+BOCHS_MAX_RESIDENT_MB = 2048
 
 # Without eager-fpu, guests' processes crash at random on QEMU.
 XEN_ARGS = (
     "console=com1 com1=115200 dom0_mem=640M,max:640M dom0_max_vcpus=1 bootscrub=0 noreboot "
     "spec-ctrl=no,eager-fpu xpti=0 altp2m=1"
 )
+# On Bochs, the first VMLAUNCH fails without apicv=0. Without cpuidle=0, idle CPUs use MWAIT and keep waking each other.
+BOCHS_QUIRKS = "apicv=0 cpuidle=0 no-real-mode"
 DOM0_ARGS = f"console=hvc0 quiet root=LABEL={ROOT_LABEL} mitigations=off"
 
-# MCG_CAP for two banks and software recovery, MCG_STATUS, and the banks.
+# These MSRs are MCG_CAP (two banks, and software recovery), MCG_STATUS, and the registers of both banks.
 MACHINE_CHECK_MSRS = {0x179: 1 << 24 | 2, 0x17A: 0, **dict.fromkeys(range(0x400, 0x408), 0)}
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The hardware and the Xen of a Host."""
+
     host: str = "intel"
     cpus: int = 1
+    # Whether to boot Debian's unpatched Xen and toolstack.
     stock: bool = False
+    # A raw image, which dom0 sees as /dev/lab-disk and writes to in place.
     disk: Path | None = None
+    # More words for Xen's command line. They come last, and so override the lab's own.
     xen_args: Sequence[str] = ()
+    # A gzipped hypervisor to boot in place of the build's.
     hypervisor: Path | None = None
     # Whether dom0 has what HVM guests need.
     hvm: bool = False
     # Whether the intel host has machine-check banks, which Xen needs in order to inject memory errors.
     machine_check: bool = False
+    # The machine's memory in MiB. dom0 takes 640 of them, unless xen_args has dom0_mem=.
+    memory: int = 2048
 
     def check(self) -> None:
+        if self.host not in HOSTS:
+            raise LabError(f"there is no host {self.host!r}: choose from {', '.join(HOSTS)}")
+        if self.memory not in MEMORY_RANGE:
+            raise LabError(f"cannot emulate {self.memory} MiB of memory: use {MEMORY_RANGE[0]} to {MEMORY_RANGE[-1]}")
+        if isinstance(self.xen_args, str) or not all(map(_is_plain_word, self.xen_args)):
+            raise LabError(f"cannot put {self.xen_args!r} on Xen's command line: give a list of plain words")
         if not 1 <= self.cpus <= MAX_CPUS:
             raise LabError(f"cannot emulate {self.cpus} CPUs: use 1 to {MAX_CPUS}")
         if self.host == "kvm":
@@ -53,15 +72,14 @@ class Machine:
 
     @property
     def boot_estimate(self) -> int:
-        return 25 * self.cpus if self.host == "intel" else 15
+        return 15 + 5 * self.cpus if self.host == "intel" else 15
 
     def prepare(self, scratch: Path, control_tty: str) -> list[str]:
         """Writes the boot files, and returns the emulator's command line."""
-        stock = BUILD / "lab/stock-xen/boot/xen-4.17-amd64.gz"
-        hypervisor = self.hypervisor or (stock if self.stock else BUILD / "xen/boot/xen.gz")
+        usual = "lab/stock-xen/boot/xen-*-amd64.gz" if self.stock else "xen/boot/xen.gz"
         (scratch / "boot").mkdir()
-        (scratch / "boot/xen").write_bytes(tool("gzip", "-dc", built(hypervisor)))
-        shutil.copy(built(BUILD / "guest/vmlinuz"), scratch / "boot")
+        (scratch / "boot/xen").write_bytes(tool("gzip", "-dc", "--", self.hypervisor or built_like(usual)))
+        shutil.copy(built("guest/vmlinuz"), scratch / "boot")
         make_initrd(scratch / "boot/initrd", Kernel().drivers("ext4", "xen-blkback"))
         if self.disk:
             (scratch / "user.img").symlink_to(self.disk.resolve())
@@ -76,11 +94,12 @@ class Machine:
             Path("/usr/lib/ISOLINUX/isolinux.bin"),
             *(syslinux / f"{name}.c32" for name in ("ldlinux", "libcom32", "mboot")),
         ):
-            shutil.copy(built(path), scratch / "boot")
-        # Without apicv=0 the first VMLAUNCH fails.
+            if not path.exists():
+                raise LabError(f"{path} is missing: {INSTALL_HINT}")
+            shutil.copy(path, scratch / "boot")
         (scratch / "boot/isolinux.cfg").write_text(
             "default xen\nlabel xen\n kernel mboot.c32\n"
-            f" append xen {self._xen_args('apicv=0 no-real-mode')} --- vmlinuz {DOM0_ARGS} --- initrd\n"
+            f" append xen {self._xen_args(BOCHS_QUIRKS)} --- vmlinuz {DOM0_ARGS} --- initrd\n"
         )
         tool(
             *"xorriso -as mkisofs -quiet -o boot.iso -b isolinux.bin -c boot.cat".split(),
@@ -90,7 +109,7 @@ class Machine:
         # At this rate one instruction takes one nanosecond, which is how the benchmarks count them.
         config = [
             f"cpu: model=corei7_skylake_x, count={self.cpus}, ips=1000000000, reset_on_triple_fault=0",
-            f"memory: guest={MEMORY_MB}, host={MEMORY_MB}",
+            f"memory: guest={self.memory}, host={min(self.memory, BOCHS_MAX_RESIDENT_MB)}",
             "romimage: file=/usr/share/bochs/BIOS-bochs-latest, options=fastboot",
             "vgaromimage: file=/usr/share/vgabios/vgabios.bin",
             "ata0-master: type=disk, path=dom0.img, mode=flat",
@@ -113,7 +132,7 @@ class Machine:
         if self.disk:
             config.append("ata1-master: type=disk, path=user.img, mode=flat")
         (scratch / "bochsrc").write_text("\n".join(config) + "\n")
-        return [str(built(BUILD / "lab/bochs/bochs")), "-q", "-f", "bochsrc"]
+        return [str(built("lab/bochs/bochs")), "-q", "-f", "bochsrc"]
 
     def _qemu(self, scratch: Path, control_tty: str) -> list[str]:
         # QEMU's MWAIT faults in Xen's idle loop, its XSAVEC makes Linux warn, and its SMAP trips PV dom0.
@@ -123,7 +142,7 @@ class Machine:
             else (EMULATED_QEMU, "tcg,thread=single", "EPYC,-rdtscp,-monitor,-xsavec", "smap=hvm")
         )
         return [
-            *f"{qemu} -accel {accel} -cpu {cpu} -smp {self.cpus} -m {MEMORY_MB}".split(),
+            *f"{qemu} -accel {accel} -cpu {cpu} -smp {self.cpus} -m {self.memory}".split(),
             *"-display none -monitor none -nic none -no-reboot -serial file:console.log".split(),
             *f"-chardev serial,id=control,path={control_tty} -serial chardev:control".split(),
             *"-drive file=dom0.img,format=raw,index=0,cache=unsafe".split(),
@@ -131,6 +150,11 @@ class Machine:
             *("-kernel", "boot/xen", "-append", self._xen_args(quirks)),
             *("-initrd", f"boot/vmlinuz {DOM0_ARGS},boot/initrd"),
         ]
+
+
+def _is_plain_word(word: str) -> bool:
+    """On the intel host, the boot loader takes "---" for the end of Xen's command line."""
+    return word.isprintable() and "---" not in word
 
 
 def _check_kvm() -> None:

@@ -5,6 +5,7 @@ import argparse
 import contextlib
 import math
 import os
+import shlex
 import signal
 import sys
 import termios
@@ -13,8 +14,9 @@ import tty
 from collections.abc import Iterator
 from pathlib import Path
 
+from .build import VARIABLE
 from .common import LabError, progress
-from .dom0_disk import MIB, ROOT_SIZE
+from .dom0_disk import MIB, ROOT_SIZE, size_of
 from .host import BOOT_TIMEOUT, Host
 from .machine import HOSTS, MAX_CPUS, Machine
 
@@ -36,6 +38,9 @@ def _parser() -> argparse.ArgumentParser:
     add = options.add_argument
     add("--host", choices=HOSTS, default="intel", help="intel: Bochs (default); amd: QEMU; kvm: nested KVM")
     add("--cpus", type=int, choices=range(1, MAX_CPUS + 1), default=1, metavar="N", help="the host's CPUs (default 1)")
+    add("--memory", type=int, default=Machine.memory, metavar="MIB", help="the host's memory (default %(default)s)")
+    add("--xen-args", type=shlex.split, default=[], metavar="WORDS", help="more words for Xen's command line")
+    add("--build", metavar="DIR", help=f"the build/ folder of a xenveil checkout (default: ${VARIABLE})")
     add("--stock", action="store_true", help="boot Debian's unpatched Xen")
     add("--timeout", type=_seconds, metavar="S", help=f"wall-clock limit, boot included (run: default {RUN_TIMEOUT})")
     add("--add", type=Path, action="append", default=[], metavar="FILE", help="put FILE in /lab")
@@ -68,12 +73,8 @@ def _added_files(paths: list[Path]) -> dict[str, Path]:
             raise LabError(f"cannot add {str(path)!r}: name an existing file or folder")
         if not files.setdefault(f"/lab/{name}", path).samefile(path):
             raise LabError(f"two added files are named {name!r}: rename one")
-    total = 0
-    for path in files.values():
-        for file in path.rglob("*") if path.is_dir() else [path]:
-            total += file.stat().st_size if file.is_file() else 0
-            if total > MAX_ADDED_SIZE:
-                raise LabError(f"the added files are over {MAX_ADDED_SIZE // MIB} MiB: use --disk")
+    if sum(map(size_of, files.values())) > MAX_ADDED_SIZE:
+        raise LabError(f"the added files are over {MAX_ADDED_SIZE // MIB} MiB: use --disk")
     return files
 
 
@@ -120,24 +121,21 @@ def _session(args: argparse.Namespace) -> int:
     timeout = args.timeout or (math.inf if script is None else RUN_TIMEOUT)
     deadline = time.monotonic() + timeout
 
-    machine = Machine(args.host, args.cpus, args.stock, args.disk, hvm=True)
+    machine = Machine(args.host, args.cpus, args.stock, args.disk, args.xen_args, hvm=True, memory=args.memory)
     with Host(machine, files, min(timeout, BOOT_TIMEOUT)) as host:
-        try:
-            if script is None:
-                with _raw_terminal(sys.stdin.fileno()):
-                    status = host.shell(sys.stdin.fileno(), _print, deadline - time.monotonic())
-            else:
-                host.put("/run/script", script, deadline - time.monotonic())
-                status = host.stream("exec sh /run/script", _print, deadline - time.monotonic())
-        finally:
-            if args.disk:
-                with contextlib.suppress(LabError):
-                    host.run("sync", 120)
+        if script is None:
+            with _raw_terminal(sys.stdin.fileno()):
+                status = host.shell(sys.stdin.fileno(), _print, deadline - time.monotonic())
+        else:
+            host.put("/run/script", script, deadline - time.monotonic())
+            status = host.stream("exec sh /run/script", _print, deadline - time.monotonic())
         return status if _fetch(host, args.get) or status else LAB_FAILED
 
 
 def main() -> int:
     args = _parser().parse_args()
+    if args.build:
+        os.environ[VARIABLE] = args.build
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda caught, _: sys.exit(128 + caught))
     try:

@@ -5,13 +5,16 @@ The serial line is slow and drops input when dom0 is busy, so commands and
 files go through the mailbox and the line only rings the bell.
 """
 
-import re
 import shutil
 import struct
 from collections.abc import Mapping
 from pathlib import Path
 
-from .common import BUILD, BUSYBOX, HERE, LabError, built, tool
+from xenveil.ramdisk.initramfs import LINKER, libraries_of
+
+from .build import built, built_like
+from .common import HERE, INSTALL_HINT, LabError, tool
+from .initrd import add_busybox
 
 MIB = 1 << 20
 DISK_ID = 0x78766C62
@@ -24,10 +27,12 @@ PYTHON = "usr/lib/python3.11"
 XEN_PROGRAMS = ("xl", "xenstored", "xenconsoled", "xenconsole", "xen-init-dom0", "libxl-save-helper")
 # Xen's hotplug scripts need more than busybox has.
 HOST_PROGRAMS = ("bash", "flock", "losetup", "stat", "python3.11", "addr2line")
-# pthread_cancel() and xenveil open these by themselves.
-HOST_LIBRARIES = ("libgcc_s.so.1", "liblz4.so.1", "liblzo2.so.2", "libzstd.so.1")
+# pthread_cancel() loads this library at run time, so no program lists it as a dependency.
+HOST_LIBRARIES = ("libgcc_s.so.1",)
+PYTHON_PACKAGES = "usr/lib/python3/dist-packages"
+# The xenveil command imports these third-party packages.
+PYTHON_IMPORTS = ("charset_normalizer", "lz4", "lzo.*.so", "zstandard")
 DEVICE_MODEL = "usr/libexec/xen-qemu-system-i386"
-HVMLOADER = "usr/lib/xen-4.17/boot/hvmloader"
 ROMS = ("usr/share/seabios/*.bin", "usr/share/qemu/*.bin", "usr/share/qemu/keymaps", "usr/lib/ipxe/qemu/efi-*.rom")
 
 
@@ -44,75 +49,79 @@ def _copy(source: Path, target: Path) -> None:
 def _find(name: str, path: str) -> Path:
     found = shutil.which(name, path=path)
     if not found:
-        raise LabError(f"{name} is missing: run 'make' first")
+        raise LabError(f"{name} is missing: {INSTALL_HINT}")
     return Path(found)
 
 
-def add_busybox(root: Path) -> None:
-    """Starts a root with Debian's merged /usr, and all of busybox in it."""
-    for folder in "usr/bin", "usr/lib", "dev", "proc", "sys", "tmp", "run", "mnt", "etc":
-        (root / folder).mkdir(parents=True)
-    for link, target in {"bin": "usr/bin", "sbin": "usr/bin", "lib": "usr/lib", "usr/sbin": "bin"}.items():
-        (root / link).symlink_to(target)
-    _copy(built(BUSYBOX), root / "usr/bin/busybox")
-    for applet in set(tool(BUSYBOX, "--list").decode().split()) - {"busybox"}:
-        (root / "usr/bin" / applet).symlink_to("busybox")
+def size_of(path: Path) -> int:
+    """The bytes in a file, or in all files of a folder."""
+    return sum(each.stat().st_size for each in (path, *path.rglob("*")) if each.is_file())
 
 
 def _add_hvm(root: Path) -> None:
-    """Debian's own, which the packaged toolstack uses too."""
-    _copy(built(BUILD / "lab/device-model" / DEVICE_MODEL), root / DEVICE_MODEL)
-    _copy(built(BUILD / "lab/stock-xen" / HVMLOADER), root / HVMLOADER)
+    """Debian's QEMU, hvmloader and ROMs, which the packaged toolstack uses too."""
+    _copy(built(f"lab/device-model/{DEVICE_MODEL}"), root / DEVICE_MODEL)
+    hvmloader = built_like("lab/stock-xen/usr/lib/xen-*/boot/hvmloader")
+    _copy(hvmloader, root / hvmloader.relative_to(built("lab/stock-xen")))
     for path in (path for pattern in ROMS for path in Path("/").glob(pattern)):
         _copy(path, root / path.relative_to("/"))
 
 
+def _add_python(root: Path) -> None:
+    (root / "usr/bin/python3").symlink_to("python3.11")
+    unused = shutil.ignore_patterns("test", "config-*", "lib2to3", "pydoc_data", "idlelib", "ensurepip", "_tkinter*")
+    shutil.copytree(Path("/", PYTHON), root / PYTHON, ignore=unused, ignore_dangling_symlinks=True)
+    for path in (path for pattern in PYTHON_IMPORTS for path in Path("/", PYTHON_PACKAGES).glob(pattern)):
+        _copy(path, root / PYTHON_PACKAGES / path.name)
+
+
 def _add_programs(root: Path, xen: Path, hvm: bool) -> None:
-    xen_path = ":".join(str(xen / d) for d in ("usr/lib/xen-4.17/bin", "usr/sbin", "usr/bin"))
-    programs = [_find(name, "/usr/bin:/usr/sbin:/bin:/sbin") for name in HOST_PROGRAMS]
-    programs += [_find(name, xen_path) for name in (*XEN_PROGRAMS, "xenstore")]
-    for program in programs:
-        _copy(program, root / "usr/bin" / program.name)
+    private = next(xen.glob("usr/lib/xen-*/bin"))
+    xen_path = ":".join(map(str, (private, xen / "usr/sbin", xen / "usr/bin")))
+    programs = {name: _find(name, "/usr/bin:/usr/sbin:/bin:/sbin") for name in HOST_PROGRAMS}
+    programs |= {name: _find(name, xen_path) for name in (*XEN_PROGRAMS, "xenstore")}
+    programs["lab-agent"] = built("lab/agents/dom0-agent")
+    for name, program in programs.items():
+        _copy(program, root / "usr/bin" / name)
     for verb in "chmod", "exists", "list", "ls", "read", "rm", "watch", "write":
         (root / f"usr/bin/xenstore-{verb}").symlink_to("xenstore")
-    (root / "usr/bin/python3").symlink_to("python3.11")
-    (root / "usr/lib/xen-4.17").mkdir()
-    (root / "usr/lib/xen-4.17/bin").symlink_to("../../bin")
+    (root / private.relative_to(xen).parent).mkdir()
+    (root / private.relative_to(xen)).symlink_to("../../bin")
+    _add_python(root)
     if hvm:
         _add_hvm(root)
-        programs.append(root / DEVICE_MODEL)
 
-    unused = shutil.ignore_patterns("test", "config-*", "lib2to3", "pydoc_data", "idlelib", "ensurepip", "_tkinter*")
-    shutil.copytree(Path("/") / PYTHON, root / PYTHON, ignore=unused, ignore_dangling_symlinks=True)
-
-    linked = tool("ldd", *programs, *(root / PYTHON).glob("lib-dynload/*.so"), LD_LIBRARY_PATH=str(xen / LIBRARIES))
-    needed = {*re.findall(r"=> (/.*) \(0x", linked.decode()), *(f"/{LIBRARIES}/{name}" for name in HOST_LIBRARIES)}
-    for library in map(Path, needed):
-        _copy(library, root / LIBRARIES / library.name)
-    _copy(Path("/lib64/ld-linux-x86-64.so.2"), root / "lib64/ld-linux-x86-64.so.2")
+    needed = {name: Path("/", LIBRARIES, name) for name in HOST_LIBRARIES}
+    for program in *programs.values(), *root.glob(DEVICE_MODEL), *root.glob("usr/lib/python3*/**/*.so"):
+        needed |= libraries_of(program, [xen / LIBRARIES])
+    for name, library in needed.items():
+        _copy(library, root / LIBRARIES / name)
+    _copy(Path(LINKER), root / LINKER.lstrip("/"))
 
 
 def _stage(root: Path, stock: bool, hvm: bool, files: Mapping[str, Path]) -> None:
     add_busybox(root)
-    _add_programs(root, built(BUILD / ("lab/stock-xen" if stock else "xen")), hvm)
+    _add_programs(root, built("lab/stock-xen" if stock else "xen"), hvm)
     for folder in "lab", "root", "var/lib/xen", "var/lib/xenstored", "var/lock", "var/log/xen/console":
         (root / folder).mkdir(parents=True)
     (root / "var/run").symlink_to("../run")
     for source, target in {
-        HERE / "dom0": "",
-        BUILD / "xen/etc/xen/scripts": "etc/xen/scripts",
-        BUILD / "guest/lib/modules": "usr/lib/modules",
-        BUILD / "guest/vmlinuz": "lab/vmlinuz",
-        BUILD / "bin/xenveil": "usr/bin/xenveil",
+        HERE / "dom0/etc": "etc",
+        HERE / "dom0/init": "init",
+        built("xen/etc/xen/scripts"): "etc/xen/scripts",
+        built("guest/lib/modules"): "usr/lib/modules",
+        built("guest/vmlinuz"): "lab/vmlinuz",
+        built("bin/xenveil"): "usr/bin/xenveil",
     }.items():
-        _copy(built(source), root / target)
+        _copy(source, root / target)
+    (root / "init").chmod(0o755)
     (root / "usr/lib/xenveil/kernels").mkdir(parents=True)
     (root / "usr/lib/xenveil/kernels/vmlinuz-lab").hardlink_to(root / "lab/vmlinuz")
     (root / "usr/bin/init").unlink()
     (root / "usr/bin/init").symlink_to("/init")
     for name, source in files.items():
         try:
-            _copy(source, root / name.lstrip("/"))
+            _copy(Path(source), root / name.lstrip("/"))
         except OSError as error:
             raise LabError(f"cannot add {str(source)!r}: {error.strerror or error}") from None
 
@@ -122,7 +131,7 @@ def _partition(start: int, size: int) -> bytes:
 
 
 def create(image: Path, stock: bool, hvm: bool, files: Mapping[str, Path]) -> None:
-    """files maps absolute names in dom0 to files or folders here."""
+    """Writes dom0's disk image. `files` maps absolute names in dom0 to files or folders of this machine."""
     root = image.with_name("root")
     _stage(root, stock, hvm, files)
     with image.open("wb") as disk:
@@ -137,5 +146,5 @@ def create(image: Path, stock: bool, hvm: bool, files: Mapping[str, Path]) -> No
         *(image.name, f"{ROOT_SIZE // MIB}M"),
         cwd=image.parent,
     )
-    # What an added folder's modes protect goes with the scratch folder.
+    # An added folder may be read-only. Whatever cannot be removed now goes later, with the scratch folder.
     shutil.rmtree(root, ignore_errors=True)
