@@ -6,30 +6,44 @@ export XEN_SRC LINUX_SRC JOBS SEED SEED_FILE KERNEL_CONFIG ALLOW_STALE
 export PYTHONDONTWRITEBYTECODE := 1
 
 PYTHON := /usr/bin/python3
-# Each test module keeps one emulator busy.
-PYTEST := $(PYTHON) -m pytest -n $(or $(JOBS),auto) --maxprocesses 8 --dist loadfile
+# Each test module keeps one emulator busy. The duration of every test goes into build/test-results/.
+PYTEST = $(PYTHON) -m pytest -n $(or $(JOBS),auto) --maxprocesses 8 --dist loadfile \
+	--junitxml build/test-results/$@.xml
+NATIVE := not qemu and not xen
+# pytest exits with status 5 if TESTS= selects no test of a tier, which is not a failure here.
+OR_NOTHING = || [ $$? = 5 -a -n "$(TESTS)" ]
 
-.PHONY: all xen linux lab device-model tools probes test-inputs packages install-guest current-sources debs demo test test-long bench fuzz lint update clean
+.PHONY: all xen linux lab bochs device-model tools packages probes qemu-inputs xen-inputs install-guest
+.PHONY: current-sources debs demo test test-native test-qemu test-xen test-long bench fuzz lint update clean
 
-all: xen linux lab device-model tools
+all: xen linux lab device-model tools bochs
 
 packages:
 	@scripts/install-packages build lab
 
-xen linux lab device-model tools: packages
+xen linux lab bochs device-model tools: packages
 	@scripts/build-$@
 
-# These need the default kernel, whichever configuration the operator's builds remember.
-probes test-inputs demo test test-long bench: export FOR_LAB := 1
+# Bochs comes last, because its build boots Xen and the guest kernel once to record a profile.
+bochs: xen linux lab device-model tools
+
+# These targets need the default kernel, even if the operator's builds remember another configuration.
+probes qemu-inputs xen-inputs demo test test-qemu test-xen test-long bench: export FOR_LAB := 1
 
 probes: all
-	@scripts/build-probes
+	@scripts/build-probes dom0
 
-test-inputs: probes
-	@scripts/install-packages test
-	@scripts/build-debian-root
+qemu-inputs: linux lab tools
+	@scripts/install-packages native test
+	@scripts/build-probes
 	@scripts/build-programs
 	@scripts/build-selftests
+	@scripts/stamp write qemu
+
+xen-inputs: qemu-inputs probes
+	@scripts/build-xen debug
+	@scripts/build-debian-root
+	@scripts/stamp write xen
 
 install-guest:
 	@scripts/install-guest "$$DESTDIR"
@@ -41,26 +55,36 @@ debs: current-sources xen linux tools
 	@scripts/build-debs
 
 demo:
-	@echo "From nothing on 2 cores: apt 2 min, Xen 4, the guest kernel 15 to 25, the emulator 3, the demo 6."
+	@echo "From nothing on 2 cores: apt 2 min, Xen 4, the guest kernel 15 to 25, the emulator 4, the demo 3."
 	@echo "Later runs take only the last step."
 	@$(MAKE) --no-print-directory probes
-	@PYTHONPATH=tests/lab:build/bin/xenveil $(PYTHON) tests/demo.py
+	@PYTHONPATH=tests:lab:dom0-tools $(PYTHON) tests/demo.py
 
-test: test-inputs
-	$(PYTEST) $(TESTS)
+test-native:
+	@scripts/install-packages native
+	$(PYTEST) -m "$(NATIVE)" $(TESTS) $(OR_NOTHING)
 
-test-long: test-inputs
-	@scripts/build-xen debug
+test-qemu: qemu-inputs
+	$(PYTEST) -m "qemu and not xen" $(TESTS)
+
+test-xen: xen-inputs
+	$(PYTEST) -m xen $(TESTS)
+
+# The native tests come before any build, so that a fresh clone shows that they need none.
+test: test-native xen-inputs
+	$(PYTEST) -m "qemu or xen" $(TESTS) $(OR_NOTHING)
+
+test-long: xen-inputs
 	@scripts/build-dom0-root
 	$(PYTEST) --long $(TESTS)
 
-bench: test-inputs
+bench: xen-inputs
 	@scripts/install-packages bench
-	@PYTHONPATH=tests:tests/lab:build/bin/xenveil $(PYTHON) -m bench $(BENCH)
+	@PYTHONPATH=tests:lab:dom0-tools $(PYTHON) -m bench $(BENCH)
 
 FUZZ_SECONDS := 1800
 fuzz:
-	@scripts/install-packages build test
+	@scripts/install-packages native
 	@scripts/fuzz $(FUZZ_SECONDS)
 
 lint:

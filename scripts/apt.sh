@@ -57,7 +57,7 @@ listed_versions() {
 }
 
 # download_source PACKAGE SERIES [OPTION...]: into this folder, the newest source of SERIES that apt delivers.
-# A mirror may list a version that it does not have, so that need not be Debian's newest.
+# A mirror may list a version that it does not have, so the result need not be Debian's newest.
 download_source() {
     local package=$1 series=$2 version
     shift 2

@@ -25,7 +25,7 @@ die() {
     die "Xen and Linux cannot be built in '$CACHE': set XDG_CACHE_HOME to an absolute path" \
         "without spaces or punctuation"
 mkdir -p "$CACHE/logs" "$BUILD"
-# It holds the kernel's seed and objects.
+# The cache holds the kernel's seed and objects, which are secrets.
 chmod 700 "$CACHE"
 
 # step TITLE ESTIMATE COMMAND...: run a long command with its output in a log, and show that it is alive.
@@ -41,7 +41,7 @@ step() {
         done
     ) >/dev/null &
     ticker=$!
-    # A subshell outside any condition, or bash would ignore errexit inside COMMAND.
+    # COMMAND runs in a subshell outside any condition, because bash would otherwise ignore errexit inside it.
     set +e
     (set -e; "$@") >"$log" 2>&1 </dev/null
     status=$?

@@ -1,11 +1,12 @@
 # SPDX-License-Identifier: MIT
 # shellcheck shell=bash
-# Which configuration the guest kernel gets. The operator's is remembered, or the next build would replace their kernel.
+# Which configuration the guest kernel gets. An operator's own is remembered, so that a later build does not replace
+# their kernel with the default one.
 
 DEFAULT_CONFIG=$TOP/guest-linux/config
 REMEMBERED_CONFIG=$STATE/kernel-config
 
-# A copy, since a file such as /boot/config-* goes away with its package.
+# Keeps a copy rather than the path, since a file such as /boot/config-* goes away with its package.
 remember_config() (
     umask 077
     mkdir -p "$STATE"
@@ -16,7 +17,7 @@ remember_config() (
     echo "Later builds will use this configuration too. Its copy is $REMEMBERED_CONFIG" >&2
 )
 
-# The lab's dom0 runs the guest kernel, so a build for the lab passes the remembered configuration over.
+# The lab's dom0 runs the guest kernel, so a build for the lab ignores the remembered configuration.
 stands_in_for_operators_kernel() {
     [[ ${FOR_LAB:-} && ! ${KERNEL_CONFIG:-} && -e $REMEMBERED_CONFIG ]]
 }

@@ -2,12 +2,13 @@
 # shellcheck shell=bash
 # The secret that makes this host's kernels differ from everybody else's.
 
-# normal_seed TEXT WHERE: 64 lower-case digits, however the number was written.
+# normal_seed TEXT WHERE: prints the seed as 64 lower-case digits, however the number was written. The compiler plugin
+# and asm_nops.py hash those digits as they stand. WHERE names the source in an error.
 normal_seed() {
     local digits=${1#$'\xef\xbb\xbf'}
     digits=${digits//[[:space:]]/}
     digits=${digits#0[xX]}
-    [[ $digits =~ ^[[:xdigit:]]{1,64}$ ]] || die "$2 is not a seed: give 1 to 64 hex digits"
+    [[ $digits =~ ^[[:xdigit:]]{1,64}$ ]] || die "$2 is not a seed: give 1 to 64 hex digits, in UTF-8"
     printf '%64s\n' "${digits,,}" | tr ' ' 0
 }
 
@@ -20,7 +21,7 @@ draw_seed() (
     echo "Drew this host's seed. Keep it private: $1" >&2
 )
 
-# Prints $SEED, or the one in $SEED_FILE, or else this host's, which the first build draws.
+# Prints the seed from $SEED, or from the file $SEED_FILE, or else this host's own, which the first build draws.
 build_seed() {
     local file=${SEED_FILE:-$STATE/seed}
     if [[ ${SEED:-} ]]; then

@@ -5,8 +5,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from desktop import DOMAINS, FETCH, SET_UP_DOM0, Desktop
-from xenveil_lab import BUILD, Guest, Host, Kernel, LabError, Machine
+from support import BUILD
+from support.desktop import DOMAINS, FETCH, SET_UP_DOM0, Desktop
+from xenveil_lab import Guest, Host, Kernel, LabError, Machine
 from xenveil_lab.common import progress
 
 FUNCTION = "commit_creds"

@@ -10,11 +10,14 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 from marks import take_marks
-from moving import report
 from relocatable import Relocatable
+from support import BUILD
+from support.moving import report
 from verify import verify
 from xenveil import XenveilError
-from xenveil_lab import BUILD, Kernel, PlainGuest, make_initrd
+from xenveil_lab import Kernel, PlainGuest, make_initrd
+
+pytestmark = pytest.mark.qemu
 
 FRAME = """
 #include <linux/module.h>
@@ -31,7 +34,7 @@ MODULE_LICENSE("GPL");
 """
 IN_INIT = r'".pushsection .init.text, \"ax\"; 2: ud2; .popsection;"'
 
-# For each rule: code outside the function and in it, and the verifier's finding.
+# For each rule: the code outside the function, the code inside it, and the verifier's finding.
 BROKEN = {
     "assembly": (
         r'asm(".pushsection .text; .type by_hand, @function; by_hand: ret; .size by_hand, 1; .popsection");',
@@ -57,7 +60,7 @@ BROKEN = {
 
 
 def build(folder, sources, *arguments):
-    """objtool would object to most of these first."""
+    """Builds a module from each source. Those in BROKEN skip objtool, which would object before the verifier."""
     folder.mkdir(exist_ok=True)
     objects = " ".join(f"{name}.o" for name in sources)
     exempt = "".join(f"OBJECT_FILES_NON_STANDARD_{name}.o := y\n" for name in sources if name in BROKEN)

@@ -5,18 +5,18 @@ import lzma
 
 import pytest
 
-from bench.subjects import cloud_kernel
-from moving import report
-from probing import assert_healthy, audit
 from relocatable import Relocatable
+from support.moving import report
+from support.probing import assert_healthy, audit
+from support.subjects import cloud_kernel
 from xenveil import LAYERS
 from xenveil_lab import Guest, Kernel, PlainGuest, make_initrd
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.xen, pytest.mark.long]
 
 
 def why_fixed(path):
-    """None if it moves, or has no code that stays loaded."""
+    """Returns why the module stays in place, or None if it moves or has no code that stays loaded."""
     module = Relocatable(lzma.decompress(path.read_bytes()))
     if module.section(".rodata..adelie"):
         return None

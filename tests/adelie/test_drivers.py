@@ -1,9 +1,11 @@
 # SPDX-License-Identifier: MIT
 """Linux's own drivers, unchanged, move data while they move."""
 
+import contextlib
+
 import pytest
 
-from moving import (
+from support.moving import (
     DEVICE_DRIVERS,
     SET_UP_DEVICES,
     TRANSFERS,
@@ -15,17 +17,32 @@ from moving import (
     transfer,
     with_devices,
 )
-from probing import assert_healthy
+from support.probing import assert_healthy
 from xenveil_lab import Kernel
+
+pytestmark = pytest.mark.qemu
 
 
 @pytest.fixture(scope="module")
-def guest(tmp_path_factory):
-    kernel, scratch = Kernel(), tmp_path_factory.mktemp("devices")
-    drivers = kernel.drivers(*DEVICE_DRIVERS)
-    with with_devices(kernel.folder / "vmlinuz", drivers, scratch, "xenveil.require=adelie", TWO_CPUS) as running:
-        running.run(SET_UP_DEVICES)
-        yield running
+def boot(tmp_path_factory):
+    """boot() returns the guest, and starts a new one if the last has no drivers left."""
+    kernel, guests = Kernel(), []
+    with contextlib.ExitStack() as stack:
+
+        def start():
+            if not guests or "nvme" not in moves(guests[-1]):
+                stack.close()
+                files = kernel.folder / "vmlinuz", kernel.drivers(*DEVICE_DRIVERS), tmp_path_factory.mktemp("devices")
+                guests.append(stack.enter_context(with_devices(*files, "xenveil.require=adelie", TWO_CPUS)))
+                guests[-1].run(SET_UP_DEVICES)
+            return guests[-1]
+
+        yield start
+
+
+@pytest.fixture
+def guest(boot):
+    return boot()
 
 
 @pytest.mark.parametrize("period", [20, 5, 1])
@@ -39,6 +56,7 @@ def test_data_arrives_whole(guest, path, period):
 
 
 def test_drivers_unload_under_load(guest):
+    set_period(guest, 1)
     assert {"e1000", "e1000e", "nvme", "xhci_hcd", "usb_storage", "fuse", "ext4"} <= set(report(guest)["modules"])
     guest.run(
         "ping -A -q 192.0.2.2 >/dev/null 2>&1 & ping=$!; sleep 0.3\n"

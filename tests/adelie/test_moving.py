@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""A module that looks at itself, on QEMU alone. The control is the same source, built the ordinary way."""
+"""The mover module reports on itself, on QEMU alone. The control is the same source, built the ordinary way."""
 
 import math
 import re
@@ -7,16 +7,19 @@ from collections import Counter
 
 import pytest
 
-from moving import PERIOD, TWO_CPUS, ask, moves, numbers, report, set_period
-from probing import PAGE, PROBES, assert_healthy
-from user_view import compile_probes, outcomes
-from xenveil import moving_modules
+from support.moving import PERIOD, TWO_CPUS, ask, moves, numbers, report, set_period
+from support.probing import PAGE, PROBES, assert_healthy
+from support.user_view import compile_probes, outcomes
+from xenveil.xen import moving_modules
 from xenveil_lab import Kernel, LabError, PlainGuest, make_initrd
 from xenveil_lab.common import tool
 
+pytestmark = pytest.mark.qemu
+
 MODULE_AREA = 0xFFFFFFFFC0000000
 ARENA_PAGES = 24 << 28
-# A CPU and a command line for each way of leaving a generation, and what the kernel then says of it.
+# Each row has a CPU model, a kernel command line, the words in which the kernel reports the mitigation, and whether its
+# return thunk keeps moving code near the kernel.
 MITIGATIONS = {
     "none": ("qemu64", "mitigations=off", "Vulnerable", False),
     "retpoline": ("qemu64", "preempt=full", "Retpolines", False),
@@ -51,21 +54,21 @@ def running(boot):
 
 @pytest.fixture(params=["mover"])
 def guest(running, request):
-    running.run(f"echo 20 >{PERIOD}; insmod /{request.param}.ko; dmesg -c >/dev/null")
+    running.run(f"echo 20 >{PERIOD}; dmesg -c >/dev/null; insmod /{request.param}.ko")
+    assert_healthy(running)
     yield running
     running.run("rmmod mover")
     assert_healthy(running)
 
 
 both_ways = pytest.mark.parametrize("guest", ["mover", "unmoved"], indirect=True)
-
-
-def is_moving(guest):
-    return report(guest)["modules"]["mover"]["moving"]
+both_ways_known = pytest.mark.parametrize(
+    ("guest", "moving"), [("mover", True), ("unmoved", False)], indirect=["guest"]
+)
 
 
 def mapping(guest, address):
-    """(frame, writable, executable), or None."""
+    """Returns (frame, writable, executable) for the address, or None if it is not mapped."""
     return tuple(numbers(guest, "mapping", address)) or None
 
 
@@ -76,13 +79,14 @@ def wait_for_moves(guest, count):
     )
 
 
-@both_ways
-def test_code_stack_and_key_change(guest):
+@both_ways_known
+def test_code_stack_and_key_change(guest, moving):
     first = numbers(guest, "where")
     guest.run("sleep 0.2")
     second = numbers(guest, "where")
     code, home, _, stored = first
-    if is_moving(guest):
+    assert report(guest)["modules"]["mover"]["moving"] == moving
+    if moving:
         assert [a != b for a, b in zip(first, second, strict=True)] == [True, False, True, True]
         assert code < MODULE_AREA <= home
         assert stored < 1 << 63
@@ -123,8 +127,8 @@ def test_running_call_keeps_its_generation_until_it_can_leave(guest):
     assert (before, mapping(guest, before)) == (after, None)
 
 
-@both_ways
-def test_sleeper_pins_nothing_and_holds_no_address(guest):
+@both_ways_known
+def test_sleeper_pins_nothing_and_holds_no_address(guest, moving):
     set_period(guest, 0)
     code, pid = numbers(guest, "sleep")
     found = numbers(guest, "scan")[0]
@@ -136,7 +140,7 @@ def test_sleeper_pins_nothing_and_holds_no_address(guest):
 
     assert frames[-3:] == ["kthread", "ret_from_fork", "ret_from_fork_asm"]
     assert (frames.count("sleep_deep_inside"), total) == (6, 15)
-    assert (found > 0, still_mapped, before == after) == (not is_moving(guest),) * 3
+    assert (found > 0, still_mapped, before == after) == (not moving,) * 3
 
 
 @both_ways
@@ -153,7 +157,7 @@ def test_no_task_finds_what_another_has_left_on_a_stack(guest, period):
 
 @both_ways
 def test_each_system_call_starts_at_its_own_offset(guest):
-    """Of 64. Chance leaves this few less than once in a million."""
+    """There are 64 offsets, so 16 calls get five or fewer different ones less than once in a million runs."""
     set_period(guest, 0)
     assert len({numbers(guest, "where")[2] % PAGE for _ in range(16)}) > 5
 
@@ -194,7 +198,7 @@ def test_threads_that_end_inside_give_their_stacks_back(guest):
 
 
 def test_failed_fork_leaves_its_parents_stack_alone(guest):
-    """The parent has last slept inside the module."""
+    """The parent's last sleep before the failing fork is inside the module."""
     set_period(guest, 1)
     guest.run(
         "limit=/proc/sys/kernel/threads-max; usual=$(cat $limit); for i in $(seq 10); do\n"
@@ -223,7 +227,7 @@ def test_placements_are_uniform(guest, long):
     parts += [lambda page, shift=shift: page >> shift & 63 for shift in range(0, 22, 3)]
     for part in parts:
         counts, expected = Counter(map(part, pages)), len(pages) / 64
-        # Chi-square with 63 degrees of freedom. Chance leaves these bounds once in a million.
+        # This is a chi-square test with 63 degrees of freedom. Uniform placements fail it once in a million.
         assert 22 < sum((counts[cell] - expected) ** 2 / expected for cell in range(64)) < 135
 
 
@@ -242,7 +246,7 @@ def test_backtrace_and_return_address(guest):
     *frames, caller = (line.split()[-2 if line.endswith("]") else -1] for line in ask(guest, "trace").splitlines())
     wanted = ["trace_inner", "probe_trace", "show", "seq_read_iter", "do_syscall_64"]
     assert [name for name in dict.fromkeys(each.partition(".")[0] for each in frames) if name in wanted] == wanted
-    # A move between the function's start and its question leaves only the module to name.
+    # If the module moves before the function reads its return address, the caller is named adelie_caller.
     assert caller.partition(".")[0] in ("probe_trace", "adelie_caller")
 
 
@@ -307,7 +311,8 @@ def test_each_mitigation_stays_in_force(boot, mitigation):
             # A kernel that preempts has no use for cond_resched().
             assert ask(guest, "shortcuts") == f"1 0 0 5 -1 {'preempt=full' not in args:d}"
             if "preempt=full" not in args:
-                # The probe spins without yielding, so the mover needs the other CPU. A deadline rules out pinning.
+                # The probe spins without yielding, so the thread that moves modules needs the other CPU. That thread
+                # gets a real-time priority first, because a deadline task cannot be pinned.
                 guest.run("taskset -p 2 $PPID; /guest-probe fifo $(pidof adelie); taskset -p 1 $(pidof adelie)")
             assert numbers(guest, "spin", places) == [places, 0]
         assert (numbers(guest, "where")[0] >= MODULE_AREA, report(guest)["entropy_bits"] <= 18) == (near, near)

@@ -3,7 +3,7 @@
 
 import random
 
-from xenveil import moving_modules
+from xenveil.xen import moving_modules
 
 REPORT = (
     "* period_ms=20 places=6442450944 stacks=8 stack_misses=0\n"

@@ -5,13 +5,13 @@ import re
 
 import pytest
 
-import rings
-from moving import ask, moves, new_data, report, set_period, transfer
-from probing import NOP, PROBES, assert_healthy, audit, read_function
+from support import rings
+from support.moving import ask, moves, new_data, report, set_period, transfer
+from support.probing import NOP, PROBES, assert_healthy, audit, read_function
 from xenveil import LAYERS
 from xenveil_lab import Kernel
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.xen, pytest.mark.long]
 
 HIDDEN_WORD = f"{int.from_bytes(NOP * 8):x}"
 FUNCTIONS = {
@@ -50,7 +50,7 @@ def test_data_arrives_whole(guests, period):
 
 
 def test_move_is_no_business_of_xen(guests):
-    """The backends' threads sleep inside them meanwhile."""
+    """Moving the modules changes none of KHide's counters, even while the backends' threads sleep inside them."""
     for guest in guests:
         before, counts = guest.layers()["khide"], moves(guest)
         guest.run("sleep 0.3")
@@ -73,7 +73,8 @@ def test_status_shows_each_module_and_no_address(guests):
     back = guests[1]
     layer = back.layers()["adelie"]
     assert (layer["active"], layer["requested"], set(layer["modules"])) == (True, True, {"xen_blkback", "xen_netback"})
-    assert layer["modules"]["xen_netback"].keys() == {"moving", "moves", "period_us", "generations", "oldest_us"}
+    fields = {"moving", "moves", "late_moves", "period_us", "generations", "oldest_us"}
+    assert layer["modules"]["xen_netback"].keys() == fields
     text = back.host.run("xenveil status back")
     assert re.search(r"xen_netback: \d+ moves", text)
     assert not re.search("[0-9a-f]{12}", text)

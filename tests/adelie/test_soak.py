@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""On a small kernel that checks its locks, and takes only signed and compressed modules."""
+"""Modules move on a small kernel that checks its locks, and takes only signed and compressed modules."""
 
 import lzma
 import re
@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.subjects import SMALL_CONFIG, side_kernel
-from moving import (
+from support.moving import (
     DEVICE_DRIVERS,
     SET_UP_DEVICES,
     TRANSFERS,
@@ -19,14 +18,17 @@ from moving import (
     transfer,
     with_devices,
 )
-from probing import assert_healthy
+from support.probing import assert_healthy
+from support.subjects import SMALL_CONFIG, side_kernel
 from xenveil_lab import Kernel, PlainGuest, make_initrd
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.qemu, pytest.mark.long]
 
-# Of all modules together. QEMU translates their code again after each, which makes them slow under load.
+# The soak counts the moves of all modules together. QEMU translates their code again after each move, which makes them
+# slow under load.
 MOVES = 200_000
-# What the kernel's caches and the size of the pools make of it, in KiB. A page a move would be 800 MiB.
+# Memory in use may grow by this many KiB, as the kernel's caches and the pools vary. Leaking a page at every move would
+# add 800 MiB.
 SLACK = 1024
 
 
@@ -53,7 +55,7 @@ def usage(guest):
     """KiB in use, apart from the pools' stacks, and KiB of page tables."""
     text = guest.run("sync; echo 3 >/proc/sys/vm/drop_caches; sleep 3; cat /proc/meminfo")
     found = {name: int(size) for name, size in re.findall(r"(\w+): +(\d+)", text)}
-    # Four pages, and three of tables.
+    # Each stack takes 28 KiB: four pages, and three pages of page tables.
     return found["MemTotal"] - found["MemFree"] - 28 * report(guest)["stacks"], found["PageTables"]
 
 

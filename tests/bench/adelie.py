@@ -10,16 +10,17 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-import rings
-from moving import DEVICE_DRIVERS, PROBES, SET_UP_DEVICES, moves, set_period, with_devices
-from xenveil_lab import BUILD, Guest, Host, Kernel, Machine, PlainGuest, make_initrd
+from support import BUILD, TOP, rings
+from support.moving import DEVICE_DRIVERS, PROBES, SET_UP_DEVICES, moves, set_period, with_devices
+from xenveil_lab import Guest, Host, Kernel, Machine, PlainGuest, make_initrd
 from xenveil_lab.agent import Agent
-from xenveil_lab.common import TOP, progress
+from xenveil_lab.common import progress
 
 ROUNDS = 3
 MIB, RING_MIB = 32, 8
 FIVE_MODULES = ("e1000e", "nvme", "xhci-hcd", "fuse", "ext4")
-# Both emulators run a billion instructions a second, and a second counts as two billion.
+# Both emulators run a billion instructions a second, but the figures assume a CPU that runs two billion, so each period
+# is doubled.
 PERIODS = {"20 ms": 40, "5 ms": 10}
 ORDINARY = "ordinary"
 
@@ -125,7 +126,7 @@ class CallsAndMoves(NamedTuple):
 
 
 def _measure_calls_and_moves(scratch: Path) -> CallsAndMoves:
-    """The others that those five depend on move too."""
+    """Loads FIVE_MODULES. The modules that they depend on move too, and count towards the cost of a move."""
     files = [PROBES / name for name in ("guest-probe", "mover.ko", "unmoved.ko")]
     initrd = make_initrd(scratch / "initrd", Kernel().drivers(*FIVE_MODULES), files)
     with PlainGuest(Kernel().folder / "vmlinuz", initrd, options=_counting(scratch)) as guest:

@@ -8,8 +8,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from xenveil_lab import BUILD, Guest, Host, Kernel, Machine
-from xenveil_lab.common import built, progress, tool
+from support import BUILD
+from xenveil_lab import Guest, Host, Kernel, Machine
+from xenveil_lab.build import built
+from xenveil_lab.common import progress, tool
 
 BOOTS = 3
 MEMORY_MB = 256
@@ -39,14 +41,17 @@ def bench_host() -> Iterator[Host]:
 
 
 def count_boot(guest: Guest, disk: str = "") -> tuple[int, int]:
-    """In dom0 for xl create, and in the guest until init's first answer. What a disk costs dom0 is left out."""
+    """Returns dom0's instructions for xl create, and the guest's until init answers.
+
+    Attaching a disk is not counted.
+    """
     guest.host.put("bench.cfg", guest.config().encode())
     before, after = guest.host.run("dom0-probe cpu-time 0; xl create -q -p bench.cfg; dom0-probe cpu-time 0").split()
     guest.find()
     if disk:
         guest.xl("block-attach", disk)
     guest.xl("unpause")
-    in_guest = guest.host.run(f"guest-ask {guest.domid} guest-ready >/dev/null; dom0-probe cpu-time {guest.domid}")
+    in_guest = guest.host.run(f"lab-agent {guest.domid} guest-ready >/dev/null; dom0-probe cpu-time {guest.domid}")
     return int(after) - int(before), int(in_guest)
 
 

@@ -9,11 +9,10 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
-from xenveil_lab import BUILD
-from xenveil_lab.common import CACHE, progress
-
-from .census import Census
-from .subjects import PLUGIN_SETTINGS, PROGRAMS, plugin_flags, shell, small_kernel
+from support import BUILD, CACHE
+from support.census import Census
+from support.subjects import PLUGIN_SETTINGS, PROGRAMS, plugin_flags, shell, small_kernel
+from xenveil_lab.common import progress
 
 ROUNDS, COMPILE_ROUNDS = 15, 5
 KERNEL_FILES = ("lib/rhashtable.c", "fs/select.c", "net/ipv4/tcp_input.c", "drivers/net/tun.c")
@@ -33,13 +32,16 @@ def _flags(scratch: Path, setting: str) -> list[str]:
 
 
 def _least(rounds: int, run: Callable[[str], float]) -> Row:
-    """In turns, so that all see the same machine."""
+    """Returns each setting's best time.
+
+    The settings take turns, so that a change in the machine's load hits them all.
+    """
     times = [{setting: run(setting) for setting in SETTINGS} for _ in range(rounds)]
     return {setting: min(each[setting] for each in times) for setting in SETTINGS}
 
 
 def _measure_compiling(scratch: Path) -> Row:
-    """Files of Linux that build outside of its tree, with the guest kernel's own flags and no cache."""
+    """Times files of Linux that build outside of its tree, with the guest kernel's own flags and no cache."""
     progress("timing the compiler (about 2 min)")
     folder = scratch / "kernel-files"
     folder.mkdir()

@@ -4,15 +4,16 @@
 import tempfile
 from pathlib import Path
 
-from xenveil import kernel_file
+from support import TOP
+from xenveil.kernel import kernel_file
 from xenveil_lab import Kernel
-from xenveil_lab.common import TOP, tool
+from xenveil_lab.common import tool
 
 SCALES = (1, 2, 5, 10)
 
 
 def _compile(program: Path, source: str) -> Path:
-    """With the flags of Xen's tools."""
+    """Compiles a program together with the loader, using the flags that Xen's tools are built with."""
     loader = TOP / "hv/kaslr-loader"
     tool(
         "gcc",

@@ -6,8 +6,9 @@ import tempfile
 from pathlib import Path
 from statistics import mean
 
-from surveying import BOTH, FLARE_ALONE, LAZARUS_ALONE, STOCK_PTI, UNPROTECTED, Surveyed
-from xenveil_lab import BUILD, Guest, make_initrd
+from support import BUILD
+from support.surveying import BOTH, FLARE_ALONE, LAZARUS_ALONE, STOCK_PTI, UNPROTECTED, Surveyed
+from xenveil_lab import Guest, make_initrd
 from xenveil_lab.common import progress
 
 from .boot import MEMORY_MB, bench_host, count_boot
@@ -21,7 +22,7 @@ CONTROLS = {"FLARE": "Neither", "LAZARUS": "Stock PTI", "Both": "Stock PTI"}
 
 
 def _module_load(guest: Guest) -> float:
-    """By Xen's count, as the loop sleeps, and workers do a part of it."""
+    """Uses Xen's count of CPU time, because the loop sleeps and the kernel's workers do a part of each load."""
 
     def spent(rounds: int) -> int:
         before = int(guest.host.run(f"dom0-probe cpu-time {guest.domid}"))
@@ -44,7 +45,7 @@ def instructions(name: str) -> dict[str, float]:
 
 
 def _survey(initrd: Path, name: str) -> tuple[float, dict[str, float]]:
-    """KiB of page tables, whose number varies with the layout, and the most bits that any boot leaked."""
+    """Returns the mean KiB of page tables, which vary with the layout, and the most bits that any boot leaked."""
     tables, leaks = [], []
     for _ in range(BOOTS):
         with Surveyed(BUILD / "guest/vmlinuz", initrd, KERNELS[name], MEMORY_MB) as guest:

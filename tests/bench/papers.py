@@ -1,14 +1,18 @@
 # SPDX-License-Identifier: MIT
-"""Each paper's headline figures beside ours, as a table and a plot. The papers timed hardware, and we count."""
+"""Each paper's headline figures beside ours, as a table and a plot.
+
+The papers timed hardware; we count instructions.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from xenveil_lab import BUILD, Kernel
+from support import BUILD
+from support.census import Census
+from xenveil_lab import Kernel
 
 from . import adelie, boot, page_tables, system
-from .census import Census
 
 PLOT = BUILD / "papers.svg"
 
@@ -46,7 +50,7 @@ def _plot(headlines: Sequence[Headline], target: Path) -> None:
     from matplotlib import figure as figures  # type: ignore[import-not-found]
     from matplotlib import rcParams
 
-    # Text stays text, and the same figures give the same file.
+    # These settings keep the labels as text in the SVG, and make the same figures give the same file.
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "xenveil"})
     figure = figures.Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots()

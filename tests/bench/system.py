@@ -6,16 +6,16 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from desktop import CLIENT, DOMAINS, SET_UP_DOM0, Desktop
+from support import BUILD, TOP
+from support.desktop import CLIENT, DOMAINS, SET_UP_DOM0, Desktop
+from support.subjects import side_kernel
 from xenveil import LAYERS
-from xenveil_lab import BUILD, Guest, Host, LabError, Machine
-from xenveil_lab.common import TOP, progress
-
-from .subjects import side_kernel
+from xenveil_lab import Guest, Host, LabError, Machine
+from xenveil_lab.common import progress
 
 ROUNDS = 3
 REQUESTS, FILES, SIZE_KIB = 40, 200, 16
-# 20 ms, where a second counts as two billion instructions. Bochs runs one billion.
+# This stands for 20 ms on a CPU that runs two billion instructions a second, since Bochs runs one billion.
 PERIOD_MS = 40
 CONTROL, WITHOUT_NOPS, ALL = "Only PTI", "All layers but the NOPs", "All layers"
 
@@ -35,7 +35,7 @@ Counts = dict[str, dict[str, int]]
 
 
 def build_kernel(setting: str) -> str:
-    """Its name in the lab."""
+    """Builds the kernel for a setting if necessary, and returns its name in the lab."""
     if setting == ALL:
         return "xenveil"
     name, off = ("pti", LAYERS[1:]) if setting == CONTROL else ("no-nops", ("diversity_nops",))

@@ -22,7 +22,7 @@ static size_t size;
 static struct kaslr_image parsed;
 static struct kaslr_plan plan;
 
-/* What libelf does: each segment, and zeros up to the next. */
+/* Loads as libelf does: it copies each segment, and zeroes the gaps. */
 static void load_plainly(void)
 {
     uint64_t filled = 0;
@@ -39,7 +39,7 @@ static void load_plainly(void)
     memset(dest + filled, 0, kaslr_image_size(&parsed) - filled);
 }
 
-/* All that the builder has the loader do. */
+/* Takes the loader through all the steps that the domain builder does. */
 static enum kaslr_error load(enum mode mode, uint8_t round)
 {
     const struct kaslr_memory memory = { { { 0, 1 << 30 } }, .nr_ram = 1 };
@@ -84,7 +84,7 @@ int main(void)
     if ( kaslr_parse(&parsed, payload, size) )
         errx(1, "no kernel on standard input");
 
-    /* In turns, so that all see the same machine. */
+    /* The modes take turns, so that a change in load hits them all. */
     for ( int round = 0; round < ROUNDS; round++ )
         for ( enum mode mode = 0; mode < (parsed.plan ? MODES : FUNCTION); mode++ )
         {

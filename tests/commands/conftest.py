@@ -4,37 +4,37 @@ import shutil
 
 import pytest
 
-import images
-from xenveil import kernel_file, randomize
-from xenveil.host import Host
-from xenveil_lab import BUILD
+from support import BUILD, TOP, images
+from xenveil.commands import randomize
+from xenveil.kernel import kernel_file
+from xenveil.xen.host import Host
 
 LIBRARIES = "usr/lib/x86_64-linux-gnu"
 
 
 @pytest.fixture
 def make_host(tmp_path):
-    """A dom0 as its files describe it, with a real toolstack. What Xen would answer is given."""
+    """Makes a dom0 out of files. khide is what its Xen would answer, and toolstack the root of a real xl and libxl."""
 
-    def make(khide="ready", stock=False, files=None):
-        root, xen = tmp_path / "root", BUILD / ("lab/stock-xen" if stock else "xen")
+    def make(khide="ready", stock=False, files=None, toolstack=None):
+        series = (TOP / "xen-patches/upstream").read_text().strip()
+        major, minor = series.split(".")
+        root, xl, libxl = tmp_path / "root", f"usr/lib/xen-{series}/bin/xl", f"{LIBRARIES}/libxenlight.so.{series}"
         contents = {
             "sys/hypervisor/type": "xen",
-            "sys/hypervisor/version/major": "4",
-            "sys/hypervisor/version/minor": "17",
+            "sys/hypervisor/version/major": major,
+            "sys/hypervisor/version/minor": minor,
             "sys/hypervisor/properties/features": "000228f0",
             "sys/hypervisor/properties/capabilities": "xen-3.0-x86_64 hvm-3.0-x86_64",
             "proc/cpuinfo": "vendor_id\t: GenuineIntel",
+            **dict.fromkeys((xl, libxl), "stock" if stock else "xenveil.%s=%s"),
         }
         for name, text in (contents | (files or {})).items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(text + "\n")
-        for source, target in {
-            "usr/lib/xen-4.17/bin/xl" if stock else "usr/sbin/xl": "usr/lib/xen-4.17/bin/xl",
-            f"{LIBRARIES}/libxenlight.so.4.17": f"{LIBRARIES}/libxenlight.so.4.17",
-        }.items():
-            (root / target).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(xen / source, root / target)
+        if toolstack:
+            shutil.copy(toolstack / (xl if (toolstack / xl).exists() else "usr/sbin/xl"), root / xl)
+            shutil.copy(toolstack / libxl, root / libxl)
         host = Host(root)
         host.khide_support = khide
         return host
@@ -44,7 +44,7 @@ def make_host(tmp_path):
 
 @pytest.fixture(scope="session")
 def high_image(tmp_path_factory):
-    """What randomize writes for 512 MiB when it draws the highest place, and what it says."""
+    """Returns an image that randomize has put near the top of what it allows in 512 MiB, and randomize's output."""
     source, target = BUILD / "guest/vmlinuz", tmp_path_factory.mktemp("high") / "image"
     kernel = kernel_file.read(source).kernel
     places = (randomize.place(kernel, 512, seed.to_bytes(32)).physical_address for seed in itertools.count())

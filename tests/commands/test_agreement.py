@@ -1,91 +1,162 @@
 # SPDX-License-Identifier: MIT
-"""check and the domain builder's own code judge xenveil.require= alike. test_on_xen.py has xl itself."""
+"""On generated configs, check says yes exactly when the real xl and libxl make the guest.
 
-import ctypes
-import functools
-import os
+The configs leave out what check is documented to judge differently: slips that xl ignores in silence, faults that
+only stop the running kernel, and faults that have no bearing on a layer.
+"""
+
+import json
 import random
-from ctypes import byref, c_bool, c_char
+import re
+import shlex
 
-import images
-from headers import assert_facts
-from xenveil import LAYERS, check, kernel_file, loader
-from xenveil.guest_config import Findings, Text
-from xenveil.host import Host
-from xenveil.kernel_parameters import MAX_LENGTH, KernelParameters
-from xenveil.xl_keys import XL_KEYS
-from xenveil_lab import BUILD, Kernel
-from xenveil_lab.common import TOP
+import pytest
 
-COMPLAINT_SIZE = 256
-WORDS = [
-    *(name.encode() for name in LAYERS),
-    *b"lazarus= flare= adelie.period_ms= adelie.period-ms= nokaslr on off Of o n Y 0 00 1 -- , , = x".split(),
-    *[b" xenveil.require=", b" ", b'"'] * 4,
-    *(b"\t", b"\xa0", b"\xff", b"x" * 1000),
+from support import BUILD, tiny_kernels
+from xenveil import LAYERS
+from xenveil.commands import check
+
+pytestmark = pytest.mark.xen
+
+VENDORS = ("intel", "amd")
+FOLDER = "/lab/agreement"
+HISTORY = "/var/lib/xenveil/layouts/agreed-*.jsonl"
+HOST_FILES = (
+    "sys/hypervisor/type",
+    "sys/hypervisor/version/major",
+    "sys/hypervisor/version/minor",
+    "sys/hypervisor/properties/features",
+    "sys/hypervisor/properties/capabilities",
+    "proc/cpuinfo",
+)
+HVM = {"type": "hvm", "vga": "none", "vnc": 0}
+DISK_BOOT = {**HVM, "kernel": None}
+
+# Changes to a sound config. Whether one is a fault depends on the rest of the config, and on the host.
+TWISTS = [
+    *({"kaslr": value} for value in ("yes", "Base", "", 1, ["base"], "base\x7f")),
+    *({"khide": value} for value in ("on", "01", 2)),
+    *({"khide_memory": value} for value in (0, 1025, "8M", " +08", str(8 - 2**64))),
+    *({key: 1} for key in ("kalsr", "k_hide", "khide_mem", "fgkaslr", "flare", "kasan")),
+    *(
+        {"device_model_args": [text]}
+        for text in ("xenveil.khide=1", "xenveil.kaslr=function", "xenveil.khdie=1", "xenveil.kaslr", "kaslr=base")
+    ),
+    *({"type": value} for value in ("pv", "p", None)),
+    *({"kernel": name} for name in ("distribution", "distribution", "fixed", "randomized")),
+    *({"khide": 1, **conflict} for conflict in ({"hap": 0}, {"nestedhvm": 1}, {"altp2m": "external"}, {"altp2m": 1})),
+    *({"switch": word} for word in ("nokaslr", "lazarus=off", "flare=0", "adelie.period_ms=0", "mem=18M")),
+    *({"require": name} for name in (*LAYERS, "khdie")),
+    {"kaslr": "base", "hap": 0},
+    {"khide": 1, "altp2m": "disabled", "nestedhvm": 0, "hap": 1},
+    {**HVM, "khide": 1, "altp2mhvm": 1},
+    {**DISK_BOOT, "kaslr": "base"},
+    *(
+        {**HVM, "kaslr": "base", **firmware}
+        for firmware in ({"bios": "ovmf"}, {"firmware": "uefi"}, {"bios_path_override": "/b"})
+    ),
+    {**HVM, "kaslr": None, "khide": None, "device_model_args": ["xenveil.kaslr=base"], "bios": "ovmf"},
+    # These twists ask for kaslr, because without a key the stock builder would be the one to judge them.
+    {"kaslr": "base", "pvshim": 1},
+    *({"kaslr": "base", "kernel": name} for name in ("no-pvh", "elf", "truncated", "text", "missing")),
+    *({"kaslr": "function", "memory": size} for size in (12, 19, 20, 22)),
 ]
+# These twists may get as far as starting QEMU, which takes as long as ten other configs.
+SLOW_TWISTS = [HVM, DISK_BOOT, {**HVM, "kaslr": "off", "khide": 1}, {**HVM, "kaslr": "base", "firmware": "bios"}]
+# Each host gets these sound configs in every run.
+CONTROLS = [{"kaslr": "function", "khide": khide, "require": "fgkaslr"} for khide in (0, 1)]
 
 
-class Demands(ctypes.Structure):
-    _fields_ = (("required", c_bool * 7), ("switched_off", c_bool * 7), ("any", c_bool), ("unknown", c_char * 32))
+def draw_config(rng, name, twist):
+    keys = {
+        "name": name,
+        "type": "pvh",
+        "memory": 32,
+        # By default Xen's paging pool is in proportion to the memory, and too small for so little.
+        "shadow_memory": 4,
+        "kernel": "ours",
+        "kaslr": rng.choice([None, "off", "base", "function", "function"]),
+        "khide": rng.choice([None, None, 0, 1]),
+        "khide_memory": 2,
+        "require": rng.choice([None] * 8 + list(LAYERS)),
+    }
+    second = {} if twist in CONTROLS else rng.choice([{}, {}, rng.choice(TWISTS)])
+    keys |= twist | ({} if twist.keys() & second.keys() else second)
+    required, switch = keys.pop("require"), keys.pop("switch", "")
+    if keys["kernel"]:
+        keys["kernel"] = f"{FOLDER}/{keys['kernel']}"
+        keys["cmdline"] = f"{switch} xenveil.require={required}" if required else switch
+    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in keys.items() if value is not None]
+    return "".join(rng.sample(lines, len(lines)))
 
 
-class Guest(ctypes.Structure):
-    _fields_ = tuple((name, c_bool) for name in ("pv", "hvm", "kaslr", "shuffle", "khide"))
+def draw_configs(vendor, long):
+    """In the quick suite the hosts share the cheap twists. In the long one each host gets all, five times."""
+    rng = random.Random(vendor)
+    twists = CONTROLS + ((SLOW_TWISTS + TWISTS) * 5 if long else TWISTS[VENDORS.index(vendor) :: len(VENDORS)])
+    return {f"agreed-{number}": draw_config(rng, f"agreed-{number}", twist) for number, twist in enumerate(twists)}
 
 
-def demands_of(cmdline):
-    demands = Demands()
-    loader._library().kaslr_read_demands(byref(demands), cmdline)
-    return demands
+def create_each(host, configs):
+    """Returns xl's status and output for each config. One script does it all, as each question to dom0 takes time."""
+    script = "".join(
+        f"printf %s {shlex.quote(config)} >{FOLDER}/cfg\n"
+        f"if xl create -q -p -e {FOLDER}/cfg 2>&1; then echo @made; xl destroy {name} >/dev/null 2>&1 || exit\n"
+        "else echo @refused; fi\n"
+        for name, config in configs.items()
+    )
+    answers = re.findall(r"(?s)(.*?)@(made|refused)\n", host.run(script, timeout=60 + 10 * len(configs)))
+    return {name: (word == "made", said) for name, (said, word) in zip(configs, answers, strict=True)}
 
 
-def test_definitions_agree_with_the_header():
-    facts = {"KASLR_MAX_CMDLINE": MAX_LENGTH, "KASLR_COMPLAINT_SIZE": COMPLAINT_SIZE, "KASLR_LAYERS": len(LAYERS)}
-    facts |= {f"KASLR_LAYER_{name.upper()}": number for number, name in enumerate(LAYERS)}
-    for structure in Demands, Guest:
-        name = f"struct kaslr_{structure.__name__.lower()}"
-        facts |= {f"offsetof({name}, {field})": getattr(structure, field).offset for field, _ in structure._fields_}
-    assert_facts(facts, TOP / "hv/kaslr-loader/require.h")
+def disagreement(report, made, said, mode):
+    if report["ok"] != made:
+        return "the verdicts differ"
+    if made:
+        drawn = [name for name in ("kaslr", "fgkaslr") if report["layers"][name]["result"] == "yes"]
+        by_builder = drawn if drawn and not report["layers"]["kaslr"]["detail"] else []
+        expected = {None: [], "base": ["kaslr"], "function": ["kaslr", "fgkaslr"]}[mode]
+        return None if by_builder == expected else f"the builder's layout is {mode}"
+    if not re.search("xenveil: |is a list|xc_dom_kernel_file", said):
+        return "xl has failed for a reason that is not xenveil's"
+    complaint = re.search(r"libxl__xenveil_check: xenveil: (.*)", said)
+    if complaint and complaint[1] not in "\n".join(check.render(report)):
+        return "check does not give libxl's reason"
+    return None
 
 
-def test_both_read_a_command_line_alike(long):
-    rng, seen = random.Random(1), set()
-    for _ in range(100_000 if long else 4000):
-        cmdline = b"".join(rng.choices(WORDS, k=rng.randrange(12)))
-        theirs, ours = demands_of(cmdline), KernelParameters(Text(os.fsdecode(cmdline), 1), Findings())
-        assert list(theirs.required) == [name in ours.required for name in LAYERS], cmdline
-        assert list(theirs.switched_off) == [bool(ours.switch_against(name)) for name in LAYERS], cmdline
-        assert bool(theirs.unknown) == (not set(ours.required) <= set(LAYERS)), cmdline
-        seen |= set(ours.required)
-    assert seen > set(LAYERS)
+@pytest.mark.parametrize("vendor", VENDORS)
+def test_check_and_libxl_give_the_same_verdict(boot_host, make_host, tmp_path, long, vendor):
+    kernels, path = tmp_path / "kernels", tmp_path / "guest.cfg"
+    kernels.mkdir()
+    tiny_kernels.write(kernels)
+    configs = draw_configs(vendor, long)
 
+    with boot_host(vendor, hvm=True) as host:
+        host.run(f"mkdir {FOLDER}")
+        try:
+            for kernel in kernels.iterdir():
+                host.put(f"{FOLDER}/{kernel.name}", kernel.read_bytes())
+            support = json.loads(host.run("xenveil status --json"))["host"]["khide"]
+            texts = host.run("; echo @; ".join(f"cat /{name}" for name in HOST_FILES)).split("@\n")
+            answers = create_each(host, configs)
+            history = [json.loads(line) for line in host.run(f"cat {HISTORY}").splitlines()]
+        finally:
+            host.run(f"rm -rf {FOLDER} {HISTORY}")
 
-def test_both_refuse_the_same_guests_without_keys(tmp_path, monkeypatch):
-    """With a key, the builder's refusals come from the loader, which check calls too."""
-    monkeypatch.setattr(kernel_file, "read", functools.cache(kernel_file.read))
-    ours, debian = BUILD / "guest/vmlinuz", Kernel("debian-6.1").folder / "vmlinuz"
-    kernels = [ours, debian, images.randomize(ours, tmp_path / "elf"), images.randomize(debian, tmp_path / "base")]
-    kernels.append(images.randomize(ours, tmp_path / "bzimage", "--format", "bzimage"))
-    outcomes = set()
-    for kernel in kernels:
-        for kind in "pv", "pvh", "hvm":
-            for layer in *LAYERS, "khdie":
-                for switches in "", "nokaslr lazarus=off flare=off adelie.period_ms=0":
-                    cmdline = f"xenveil.require={layer} {switches}"
-                    config = f"name='a'; type='{kind}'; memory=512; kernel='{kernel}'; cmdline='{cmdline}'"
-                    (tmp_path / "a.cfg").write_text(config)
-                    met = 1 & loader._library().kaslr_meets_demands(
-                        (c_char * COMPLAINT_SIZE)(),
-                        byref(demands_of(cmdline.encode())),
-                        byref(Guest(pv=kind == "pv", hvm=kind == "hvm")),
-                        byref(kernel_file.read(kernel).kernel.image),
-                    )
-                    assert check.collect(tmp_path / "a.cfg", None, Host(tmp_path))["ok"] == met, config
-                    outcomes.add((layer, met))
-    assert len(outcomes) == 2 * len(LAYERS)
+    # check runs here, where it is fast, on a copy of what that dom0 says of itself.
+    twin = make_host(support, files=dict(zip(HOST_FILES, texts, strict=True)), toolstack=BUILD / "xen")
+    modes = {entry["name"]: entry["layout"]["mode"] for entry in history}
+    faults, granted = [], set()
+    for name, (made, said) in answers.items():
+        path.write_text(configs[name].replace(FOLDER, str(kernels)))
+        report = check.collect(path, None, twin)
+        if fault := disagreement(report, made, said, modes.get(name)):
+            faults.append("\n".join([f"=== {fault}", configs[name], f"xl: {said}", *check.render(report)]))
+        granted |= {layer for layer, each in report["layers"].items() if made and each["requested"]}
+    assert not faults, "\n".join(faults)
 
-
-def test_no_key_of_stock_xl_or_another_tool_is_a_near_miss():
-    others = "dhcp ip netmask gateway hostname video_memory guest_memory kasan kind guide hide_cursor required flags"
-    assert [key for key in (*XL_KEYS, *others.split(), "cloudflare") if loader.near_miss(key)] == []
+    # A run in which nearly every guest is refused would prove little.
+    assert 0.1 < sum(made for made, _ in answers.values()) / len(answers) < 0.6
+    assert granted >= {"kaslr", "fgkaslr"}
+    assert ("khide" in granted) == (vendor == "intel")

@@ -8,14 +8,14 @@ import re
 
 import pytest
 
-import images
-import not_kernels
-from xenveil import check
-from xenveil.host import Host
-from xenveil_lab import BUILD, Kernel
+from support import BUILD, images, not_kernels, tiny_kernels
+from xenveil.commands import check
+from xenveil.xen.host import Host
+from xenveil_lab import Kernel
 
-KERNEL = BUILD / "guest/vmlinuz"
-DEBIAN = Kernel("debian-6.1").folder / "vmlinuz"
+# The fixture "run" puts the folder of the tiny kernels in place of this one.
+TINY = "/tiny-kernels"
+KERNEL, DEBIAN = f"{TINY}/ours", f"{TINY}/distribution"
 REQUIRE = "xenveil.require=kaslr,fgkaslr,diversity,khide,lazarus,flare"
 XL = f"""\
 name = "work"
@@ -56,13 +56,18 @@ def xml(old, new):
     return changed(XML, old, new)
 
 
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    return tiny_kernels.write(tmp_path_factory.mktemp("kernels"), code_size=3 << 19, bss_size=24 << 20)
+
+
 @pytest.fixture
-def run(tmp_path):
-    """The report and its text, on a machine without Xen unless a host is given."""
+def run(tmp_path, kernels):
+    """Returns the report and its text, on a machine without Xen unless a host is given."""
 
     def run(config, kernel=None, host=None):
         path = tmp_path / "guest.cfg"
-        path.write_bytes(os.fsencode(config) if isinstance(config, str) else config)
+        path.write_bytes(os.fsencode(config.replace(TINY, str(kernels))) if isinstance(config, str) else config)
         report = check.collect(path, kernel, host or Host(tmp_path))
         return report, "\n".join(check.render(report))
 
@@ -99,6 +104,16 @@ def test_good_config_gets_every_layer(run, make_host, config):
         assert report["layers"][layer] == {"requested": True, "result": "yes", "detail": ""}
 
 
+@pytest.mark.qemu
+def test_real_kernels(run, make_host):
+    ours, debian = xl(KERNEL, str(BUILD / "guest/vmlinuz")), xl(KERNEL, str(Kernel("debian-6.1").folder / "vmlinuz"))
+    report, text = run(ours, host=make_host())
+    assert (report["ok"], report["findings"]) == (True, []), text
+    assert "raise khide_memory" in run(ours + "khide_memory = 4\n")[0]["layers"]["khide"]["detail"]
+    assert "bare ELF" in run(changed(ours, "vmlinuz", "vmlinux"))[0]["layers"]["kaslr"]["detail"]
+    assert run(debian)[0]["failed"] == ["fgkaslr", "diversity", "khide", "lazarus", "flare"]
+
+
 @pytest.mark.parametrize(
     "config", [HVM + 'pci = ["01:00.0"]\n', HVM_KHIDE, xml("xenpvh", "hvm")], ids=["xl", "khide alone", "xml"]
 )
@@ -108,7 +123,7 @@ def test_hvm_guest_with_a_kernel_gets_what_it_asks_for(run, make_host, config):
     assert [report["layers"][layer]["result"] for layer in ("kaslr", "khide")] == ["yes", "yes"]
 
 
-# Each with the line to blame, and words of the cause and the remedy.
+# Each row has a config, the line to blame, and words of the cause and of the remedy.
 FAULTY = [
     (XL.replace("\n", "\r\n"), 1, "CRLF", "dos2unix"),
     ("\ufeff" + XL, 1, "BOM", "without one"),
@@ -143,15 +158,16 @@ FAULTY = [
     ),
     (XL + "fgkaslr = 1\n", 8, '"fgkaslr"', 'kaslr = "function"'),
     (XL + "lazarus = 1\n", 8, '"lazarus"', "xenveil.require= in cmdline"),
-    (xl('"function"', '"Function"'), 6, '"Function"', '"base" or "off"'),
+    (xl('"function"', '"Function"'), 6, '"kaslr=Function"', '"base" or "off"'),
     (xl('"function"', '["function"]'), 6, "is a list", "single value"),
-    (xl("khide = 1", "khide = 01"), 7, '"01"', "1 or 0"),
-    (XL + "khide_memory = 1025\n", 8, '"1025"', "1 to 1024"),
+    (xl("khide = 1", "khide = 01"), 7, '"khide=01"', "1 or 0"),
+    (XL + "khide_memory = 1025\n", 8, '"khide_memory=1025"', "1 to 1024"),
     (xl("= 1024", '= "1G"'), 5, '"1G"', "without a unit"),
     (xl('"pvh"', '"PVH"'), 2, '"PVH"', "hvm, pv, pvh"),
     (XL + 'builder = "hvm"\n', 8, "contradicts", "remove builder"),
     (XL + f'extra = "{REQUIRE}"\n', 8, "ignores extra", "move its text"),
-    (XL + 'device_model_args = ["kaslr=base"]\n', 8, 'refuses "kaslr=base"', "xenveil.kaslr="),
+    (XL + 'device_model_args = ["kaslr=base"]\n', 8, '"kaslr=" is no setting', "xenveil.kaslr="),
+    (xl(KERNEL, f"{TINY}/no-pvh"), None, "cannot boot as a PVH guest", "CONFIG_XEN_PVH=y"),
     (XL + 'pci = ["01:00.0"]\n', 8, "no PCI device", "hvm"),
     (HVM_DISK + 'cmdline = "quiet"\n', 5, "without a kernel", "boot menu"),
     (xl("require=", "requires="), 4, '"xenveil.requires"', 'mean "xenveil.require"'),
@@ -164,10 +180,10 @@ FAULTY = [
     (xl("hvc0", "hvc0 flare=disable"), 4, '"flare=disable"', "on or off"),
     (xl("hvc0", "hvc0 adelie.period_ms=5ms"), 4, "ignores", "0 to 3600000"),
     (xl("hvc0", "hvc0 adelie.period=5"), 4, '"adelie.period"', 'mean "adelie.period_ms"'),
-    (xl(str(KERNEL), "/"), 3, "not a file", "check the path"),
+    (xl(KERNEL, "/"), 3, "not a file", "check the path"),
     (xml("'xenveil.khide=1'", "\u2018xenveil.khide=1\u2019"), 11, "smart quote", "plain"),
     (xml("xenveil.khide", "xenveil.khdie"), 11, "khdie", "the keys are"),
-    (xml("xenveil.khide", "xenviel.khide"), 11, 'refuses "xenviel.khide=1"', "xenveil.khide="),
+    (xml("xenveil.khide", "xenviel.khide"), 11, '"xenviel.khide=" is no setting', "xenveil.khide="),
     (xml("xenveil.khide", "-xenveil.khide"), 11, "left to QEMU", "xenveil.khide="),
     (xml("xen:commandline", "xen:commandLine"), 10, "libvirt drops", "directly under"),
     (xml("domain/xen/1.0", "domain/qemu/1.0"), 10, "libvirt drops", "domain/xen/1.0"),
@@ -193,26 +209,28 @@ def test_fault_is_named_with_its_line(run, config, line, cause, remedy):
 DENIED = [
     (xl('type = "pvh"\n', ""), "kaslr", 'PV guests; set type = "pvh"'),
     (xl('"pvh"', '"p"'), "lazarus", "PV guest"),
-    (XL + "pvshim = 1\n", "khide", "remove pvshim"),
+    (XL + "pvshim = 1\n", "khide", "without pvshim"),
     (XL + "hap = 0\n", "khide", "remove hap = 0"),
     (XL + "nestedhvm = 1\n", "khide", "nestedhvm"),
     (XL + 'altp2m = "External"\n', "khide", "altp2m key"),
-    (XL + "khide_memory = 4\n", "khide", "raise khide_memory"),
-    (XL + "khide = 0\n", "khide", "needs khide = 1"),
-    (xl('"function"', '"base"'), "fgkaslr", 'needs kaslr = "function"'),
+    (XL + "khide_memory = 1\n", "khide", "raise khide_memory"),
+    (XL + "khide = 0\n", "khide", "set khide = 1"),
+    (xl('"function"', '"base"'), "fgkaslr", 'set kaslr = "function"'),
     (xl("hvc0", "hvc0 nokaslr"), "kaslr", "nokaslr"),
     (xl("hvc0", "hvc0 mem=32M"), "kaslr", "no room"),
     (xl("memory = 1024\n", ""), "kaslr", "no room"),
-    (xl("hvc0", "hvc0 lazarus=0"), "lazarus", '"lazarus=0"'),
-    (xl(str(KERNEL), str(DEBIAN)), "fgkaslr", "no shuffle plan"),
-    (xl(str(KERNEL), str(DEBIAN)), "flare", "CONFIG_XENVEIL_FLARE=y"),
-    (xl(str(KERNEL), str(BUILD / "guest/vmlinux")), "kaslr", "bare ELF"),
-    (xl(str(KERNEL), __file__), "khide", "not a Linux kernel"),
+    (xl("hvc0", "hvc0 lazarus=0"), "lazarus", "has lazarus=off"),
+    (xl(KERNEL, DEBIAN), "fgkaslr", "no shuffle plan"),
+    (xl(KERNEL, DEBIAN), "flare", "CONFIG_XENVEIL_FLARE=y"),
+    (xl(KERNEL, f"{TINY}/elf"), "kaslr", "bare ELF"),
+    (xl(KERNEL, DEBIAN), "khide", "CONFIG_XENVEIL_KHIDE=y"),
+    (xml("khide=1", "khide=0"), "khide", "set <xen:arg value='xenveil.khide=1'/>"),
+    (xl(KERNEL, __file__), "khide", "not a Linux kernel"),
     (HVM_DISK + 'kaslr = "base"\n', "kaslr", "own disk"),
-    (HVM_DISK + "altp2mhvm = 1\n", "khide", "remove altp2mhvm"),
+    (HVM_DISK + "altp2mhvm = 1\n", "khide", "remove the altp2mhvm key"),
     (HVM + 'bios = "ovmf"\n', "fgkaslr", "remove bios="),
     *((HVM + f'firmware = "{name}"\n', "kaslr", "remove firmware=") for name in ("uefi", "u", "OVMF")),
-    (changed(HVM, str(KERNEL), "/usr/lib/xen/boot/hvmloader"), "kaslr", "own disk"),
+    (changed(HVM, KERNEL, "/usr/lib/xen/boot/hvmloader"), "kaslr", "own disk"),
     (xl(f'kernel = "{KERNEL}"', 'firmware = "pvgrub64"'), "kaslr", "is GRUB"),
     (HVM_KHIDE + 'bios_path_override = "/bios"\n', "khide", "remove bios_path_override="),
     (changed(HVM_KHIDE, "hvc0", "hvc0 nokaslr"), "khide", "remove that word"),
@@ -241,6 +259,7 @@ def test_hvmloader_as_a_kernel_is_a_boot_from_disk(run, make_host):
     assert (report["ok"], "boots from its own disk" in text) == (True, True), text
 
 
+@pytest.mark.qemu
 def test_file_that_is_no_kernel_is_named(run, tmp_path):
     not_kernels.write(tmp_path)
     for name, words in not_kernels.WORDS.items():
@@ -269,6 +288,7 @@ def test_what_goes_to_init_is_not_required(run):
     assert not run(xl(REQUIRE, "-- xenveil.require=adelie"))[0]["layers"]["adelie"]["requested"]
 
 
+@pytest.mark.qemu
 def test_image_from_randomize_needs_the_room_that_it_names(run, high_image, tmp_path):
     image, said = high_image
     room = int(re.search(r"needs 512 MiB, in which a ramdisk of up to (\d+) MiB fits", said)[1])
@@ -282,15 +302,15 @@ def test_image_from_randomize_needs_the_room_that_it_names(run, high_image, tmp_
 
 
 def test_ramdisk_takes_its_unpacked_room(run, tmp_path):
-    config = xl("1024", "128") + f'ramdisk = "{tmp_path}/initrd"\n'
-    for size, fits in (1, True), (90, False):
+    config = xl("1024", "48") + f'ramdisk = "{tmp_path}/initrd"\n'
+    for size, fits in (1, True), (8, False):
         (tmp_path / "initrd").write_bytes(gzip.compress(bytes(size << 20), 1))
         assert run(config)[0]["ok"] == fits
 
 
-def test_image_from_randomize_needs_no_key_and_takes_none(run, tmp_path):
-    image = images.randomize(KERNEL, tmp_path / "image")
-    config = xl(str(KERNEL), str(image))
+def test_image_from_randomize_needs_no_key_and_takes_none(run, kernels, tmp_path):
+    image = images.randomize(kernels / "ours", tmp_path / "image")
+    config = xl(KERNEL, str(image))
     assert "already randomized" in run(config)[0]["layers"]["kaslr"]["detail"]
     report, _ = run(changed(config, '"function"', '"off"'))
     assert (report["ok"], report["layers"]["kaslr"]["result"]) == (True, "yes")
@@ -318,15 +338,15 @@ def test_warning_does_not_fail(run, config, words):
     assert any(each["kind"] == "warning" and words in each["message"] for each in report["findings"]), text
 
 
-def test_it_says_what_it_cannot_know(run):
-    for config in xl(f'kernel = "{KERNEL}"', 'bootloader = "pygrub"'), xl(str(KERNEL), "/srv/elsewhere/vmlinuz"):
+def test_it_says_what_it_cannot_know(run, kernels):
+    for config in xl(f'kernel = "{KERNEL}"', 'bootloader = "pygrub"'), xl(KERNEL, "/srv/elsewhere/vmlinuz"):
         report, text = run(config)
         assert report["ok"]
         assert {layer["result"] for layer in report["layers"].values()} == {"unknown"}
         assert "--kernel" in text
         assert "cannot know: whether the host" in text
-        assert run(config, KERNEL)[0]["layers"]["khide"]["result"] == "yes"
-        assert "khide" in run(config, DEBIAN)[0]["failed"]
+        assert run(config, kernels / "ours")[0]["layers"]["khide"]["result"] == "yes"
+        assert "khide" in run(config, kernels / "distribution")[0]["failed"]
     assert "nested_hvm" in run(xml("<os>", "<cpu mode='host-passthrough'/><os>"))[1]
 
 
@@ -336,9 +356,9 @@ def test_in_dom0_the_host_counts(run, make_host):
     assert run(XL, host=make_host(stock=True))[0]["failed"] == ["kaslr", "fgkaslr", "khide"]
 
 
-def test_command_line(tmp_path):
+def test_command_line(tmp_path, kernels):
     config = tmp_path / "a 'b\x1b.cfg"
-    config.write_text(xl("work", "\x1b[31m$(c)"))
+    config.write_text(xl("work", "\x1b[31m$(c)").replace(TINY, str(kernels)))
     good = images.xenveil("check", config)
     assert (good.returncode, good.stderr) == (0, "")
     assert good.stdout.startswith("\\x1b[31m$(c) (PVH)\n")

@@ -6,20 +6,22 @@ import shutil
 
 import pytest
 
-import images
-from xenveil import LAYERS, XenveilError, doctor
+from support import BUILD, TOP, images
+from xenveil import LAYERS, XenveilError
+from xenveil.commands import doctor
 
+SERIES = (TOP / "xen-patches/upstream").read_text().strip()
 FEATURES = "sys/hypervisor/properties/features"
 NO_XEN = {FEATURES: "", "sys/hypervisor/type": ""}
 AMD = {"proc/cpuinfo": "vendor_id\t: AuthenticAMD"}
 INSTALLED = {"boot/xenveil/xen.gz": ""}
 ENTRY = "menuentry 'Debian, with xenveil' $menuentry_id_option 'xenveil' {"
-MAPPED = "7f00-7f01 r--p 00000000 fe:01 12     /usr/lib/{}/libxenlight.so.4.17{}"
+MAPPED = "7f00-7f01 r--p 00000000 fe:01 12     /usr/lib/{}/libxenlight.so.{}{}"
 
 
 def test_ready_host_passes(make_host):
     report = doctor.collect(None, make_host())
-    assert (report["ok"], report["xen"], report["warnings"]) == (True, "4.17", [])
+    assert (report["ok"], report["xen"], report["warnings"]) == (True, SERIES, [])
     assert [name for name, layer in report["layers"].items() if layer["ready"]] == list(LAYERS)
 
 
@@ -31,11 +33,11 @@ def test_ready_host_passes(make_host):
         ({"khide": "no_exec_only"}, ["khide"], "no execute-only"),
         ({"khide": "no_vmx", "files": AMD}, ["khide"], "use an Intel host"),
         ({"khide": "stock_xen"}, ["kaslr", "fgkaslr", "khide"], "install xenveil-hypervisor"),
-        ({"khide": "stock_xen", "files": INSTALLED}, ["kaslr", "fgkaslr", "khide"], "xenveil's; reboot into"),
+        ({"khide": "stock_xen", "files": INSTALLED}, ["kaslr", "fgkaslr", "khide"], "reboot into GRUB"),
         ({"khide": "stock_xen", "files": AMD}, ["kaslr", "fgkaslr", "khide"], "use an Intel host"),
         ({"stock": True}, ["kaslr", "fgkaslr", "khide"], "install xenveil-toolstack"),
         ({"files": {"usr/local/sbin/xl": "another"}}, ["kaslr", "fgkaslr", "khide"], "xl is stock"),
-        ({"files": {"sys/hypervisor/version/minor": "20"}}, ["kaslr", "fgkaslr", "khide"], "no libxl for Xen 4.20"),
+        ({"files": {"sys/hypervisor/version/minor": "99"}}, ["kaslr", "fgkaslr", "khide"], "no libxl for Xen 4.99"),
         ({"khide": "no_vmx", "files": {"sys/hypervisor/properties/capabilities": "xen-3.0"}}, LAYERS, "firmware"),
         ({"khide": None, "files": {FEATURES: "00002705"}}, LAYERS, "a guest of Xen"),
         ({"khide": None, "files": NO_XEN}, LAYERS, "not running Xen"),
@@ -47,6 +49,16 @@ def test_obstacle_and_remedy(make_host, host, failed, reason):
     assert (report["ok"], report["failed"]) == (False, list(failed))
     assert reason in report["layers"]["khide"]["reason"]
     assert reason in "\n".join(doctor.render(report))
+
+
+def test_installed_hypervisor_is_not_asked_for_again(make_host):
+    assert "install" not in make_host("stock_xen", files=INSTALLED).obstacle("kaslr")
+
+
+@pytest.mark.xen
+@pytest.mark.parametrize(("root", "failed"), [("xen", []), ("lab/stock-xen", ["kaslr", "fgkaslr", "khide"])])
+def test_real_toolstacks_are_told_apart(make_host, root, failed):
+    assert doctor.collect(None, make_host(toolstack=BUILD / root))["failed"] == failed
 
 
 def test_expect_narrows_the_question(make_host):
@@ -63,8 +75,8 @@ def test_dom0_needs_root(make_host):
 def packages(stock_version):
     common = "Status: install ok installed\nArchitecture: amd64\nMaintainer: m\nDescription: d\n"
     return {
-        "var/lib/dpkg/status": f"Package: xenveil-hypervisor\n{common}Version: 1\nBuilt-Using: xen (= 4.17.5+9-1)\n\n"
-        f"Package: xen-hypervisor-4.17-amd64\n{common}Version: {stock_version}\n"
+        "var/lib/dpkg/status": f"Package: xenveil-hypervisor\n{common}Version: 1\nBuilt-Using: xen (= 1.2.5+9-1)\n\n"
+        f"Package: xen-hypervisor-1.2-amd64\n{common}Version: {stock_version}\n"
     }
 
 
@@ -72,14 +84,14 @@ def menu(default):
     return INSTALLED | {"boot/grub/grub.cfg": f'set default="{default}"\n{ENTRY}'}
 
 
-def libvirtd(*mapped):
-    return {"proc/7/comm": "libvirtd", "proc/7/maps": MAPPED.format(*mapped)}
+def libvirtd(folder, suffix):
+    return {"proc/7/comm": "libvirtd", "proc/7/maps": MAPPED.format(folder, SERIES, suffix)}
 
 
 @pytest.mark.parametrize(
     ("name", "healthy", "faulty"),
     [
-        ("security_updates", packages("4.17.5+9-1"), packages("4.17.5+10-1")),
+        ("security_updates", packages("1.2.5+9-1"), packages("1.2.5+10-1")),
         ("stale_libxl", libvirtd("x86_64-linux-gnu", ""), libvirtd("x86_64-linux-gnu", " (deleted)")),
         ("stale_libxl", libvirtd("x86_64-linux-gnu", ""), libvirtd("xenveil/stock", "")),
         ("boot_default", menu("xenveil"), menu("0")),

@@ -5,9 +5,10 @@ import json
 
 import pytest
 
-from xenveil_lab import BUILD, Guest
+from support import BUILD
+from xenveil_lab import Guest
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.xen, pytest.mark.long]
 
 BOTH = {"kaslr": "function", "args": "xenveil.require=kaslr,fgkaslr"}
 CONFIGS = [

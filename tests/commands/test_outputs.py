@@ -5,15 +5,20 @@ import shutil
 
 import pytest
 
-import images
-from xenveil_lab import BUILD
+from support import BUILD, images
 
-(MODULES,) = BUILD.glob("guest/lib/modules/*")
+pytestmark = pytest.mark.qemu
 
 
 @pytest.fixture(scope="module")
-def modules(tmp_path_factory):
-    return shutil.copytree(MODULES, tmp_path_factory.mktemp("kernel") / "modules")
+def built_modules():
+    (folder,) = BUILD.glob("guest/lib/modules/*")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def modules(built_modules, tmp_path_factory):
+    return shutil.copytree(built_modules, tmp_path_factory.mktemp("kernel") / "modules")
 
 
 def assert_survives(victim, *arguments, **options):
@@ -24,10 +29,10 @@ def assert_survives(victim, *arguments, **options):
 
 
 @pytest.mark.parametrize("output", ["k", "./link"])
-def test_initrd_keeps_its_kernel(tmp_path, output):
+def test_initrd_keeps_its_kernel(built_modules, tmp_path, output):
     shutil.copy(BUILD / "guest/vmlinuz", tmp_path / "k")
     (tmp_path / "link").symlink_to("k")
-    assert_survives(tmp_path / "k", "initrd", "--kernel", "k", "--modules", MODULES, "-o", output, cwd=tmp_path)
+    assert_survives(tmp_path / "k", "initrd", "--kernel", "k", "--modules", built_modules, "-o", output, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("name", ["ext4.ko", "modules.dep"])
@@ -41,8 +46,9 @@ def test_randomize_keeps_its_seed(tmp_path):
     assert_survives(seed, "randomize", BUILD / "guest/vmlinuz", "--seed-file", seed, "-o", seed)
 
 
-def test_driver_domain_keeps_its_kernel_but_may_reuse_its_own_copy(tmp_path):
-    command = "driver-domain", "net", "--modules", MODULES, "-o", tmp_path, "--kernel"
+@pytest.mark.xen
+def test_driver_domain_keeps_its_kernel_but_may_reuse_its_own_copy(built_modules, tmp_path):
+    command = "driver-domain", "net", "--modules", built_modules, "-o", tmp_path, "--kernel"
     shutil.copy(BUILD / "guest/vmlinuz", kernel := tmp_path / "net.initrd")
     assert_survives(kernel, *command, kernel)
     assert images.xenveil(*command, kernel.rename(tmp_path / "net.vmlinuz")).returncode == 0

@@ -10,15 +10,16 @@ from ctypes import byref, c_char_p, c_long, c_void_p
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from xenveil import xl_syntax
-from xenveil.guest_config import ConfigError
-from xenveil.xl_config import to_number
-from xenveil.xl_keys import XL_KEYS
-from xenveil_lab import BUILD
-from xenveil_lab.common import CACHE, TOP
+from support import BUILD, CACHE, TOP
+from xenveil.config import xl_syntax
+from xenveil.config.guest_config import ConfigError
+from xenveil.config.xl_config import to_number
+from xenveil.config.xl_keys import XL_KEYS
+
+pytestmark = pytest.mark.xen
 
 KEYS = ("a", "b.c_1", "kaslr")
-# Whatever an editor or a slip might leave, and every corner of the lexer.
+# These fragments cover what an editor or a slip might leave in a config, and every rule of the lexer.
 NOISE = [
     *(bytes([byte]) for byte in b"\n\n  \t\r,;[]=+-#'\"\\xX019a.(:_\x0c\xff"),
     *(text.encode() for text in ("\ufeff", "\u201c", "\u00a0", "+=", "# c\n", "True", "\\x41", "\\101", "\\1 2")),
@@ -36,7 +37,7 @@ ATOMS = [
 class Libxlutil:
     def __init__(self):
         libraries = BUILD / "xen/usr/lib/x86_64-linux-gnu"
-        # The loader does not look in the build, so what it needs from there is opened first.
+        # The dynamic linker does not search the build, so the library's dependencies from there are opened first.
         self.library = ctypes.CDLL(self._with_dependencies(libraries / "libxlutil.so"))
         self.library.xlu_cfg_init.restype = self.library.xlu_cfg_get_listitem2.restype = c_void_p
         libc = ctypes.CDLL(None)
@@ -77,7 +78,7 @@ class Libxlutil:
 
     def takes_disk(self, spec):
         config = c_void_p(self.library.xlu_cfg_init(self.report, b"test"))
-        # More than a libxl_device_disk needs.
+        # The buffer only has to be larger than a libxl_device_disk.
         disk = ctypes.create_string_buffer(4096)
         refused = self.library.xlu_disk_parse(config, 1, byref(c_char_p(spec.encode())), disk)
         self.library.xlu_cfg_destroy(config)
@@ -139,7 +140,8 @@ def test_xl_takes_the_disks_of_our_examples():
     pages = TOP / "README.md", *TOP.glob("docs/*.md"), *TOP.glob("driver-domain/example/*.cfg")
     specs = [spec for page in pages for spec in re.findall(r'(?m)^disk = \["(.*?)"', page.read_text())]
     assert len(specs) >= 3
-    assert [spec for spec in specs if not Libxlutil().takes_disk(spec)] == []
+    real = Libxlutil()
+    assert [spec for spec in specs if not real.takes_disk(spec)] == []
 
 
 def test_keys_are_those_in_the_source_of_xl():

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from asm_nops import insert_nops
+from asm_nops import insert_nops, main
 
 NOP = re.compile(r"\.nops \d; ")
 SOURCE = """\
@@ -57,6 +57,13 @@ def test_assembler_sees_the_same_instructions_and_nops(tmp_path, line_end):
     plain, padded = instructions(SOURCE), instructions(insert_nops(SOURCE, b"1", "file.s", 100))
     assert [name for name in padded if not name.startswith(("nop", "xchg"))] == plain
     assert len(padded) == len(plain) + 5
+
+
+def test_seed_file_with_a_bom_and_crlf_gives_the_same_nops(tmp_path):
+    (tmp_path / "seed").write_bytes("c0ffee\r\n".encode("utf-8-sig"))
+    (tmp_path / "file.s").write_text(SOURCE)
+    main(str(tmp_path / "seed"), "100", str(tmp_path / "file.s"))
+    assert (tmp_path / "file.s").read_text() == insert_nops(SOURCE, b"c0ffee", "file.s", 100) != SOURCE
 
 
 def test_any_text_comes_back_whole(long):

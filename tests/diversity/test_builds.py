@@ -1,16 +1,17 @@
 # SPDX-License-Identifier: MIT
-"""What takes several builds of a small kernel to show."""
+"""Properties of diversity that take several builds of a small kernel to show."""
 
 import re
 from collections import Counter
 
 import pytest
 
-from bench import census, survival
-from bench.subjects import small_kernel
-from probing import SELFTESTS, run_selftests
+from support import CACHE, census, survival
+from support.probing import SELFTESTS, run_selftests
+from support.subjects import small_kernel
 from xenveil_lab import LabError, PlainGuest, make_initrd
-from xenveil_lab.common import CACHE
+
+pytestmark = pytest.mark.qemu
 
 
 def test_scanner_ignores_nops_and_addresses_but_not_registers(tmp_path):
@@ -37,7 +38,7 @@ def test_gadgets_survive_only_without_the_plugin():
 
 @pytest.mark.long
 def test_same_seed_gives_the_same_image(tmp_path):
-    """From another cache, so that nothing is reused and every path differs."""
+    """The second build uses another cache, so that nothing is reused and every path differs."""
     again = small_kernel(
         "default", 1, "again", XDG_CACHE_HOME=str(tmp_path), LINUX_SRC=str(CACHE / "fetched/linux/source")
     )

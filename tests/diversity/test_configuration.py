@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from xenveil_lab.common import TOP
+from support import TOP
 
 OWN = 'CONFIG_X86_KERNEL_IBT=y\n# CONFIG_PANIC_ON_OOPS is not set\nCONFIG_CMDLINE="a # $(b)"\nCONFIG_TUN=m\n'
 
 
 def configure(*arguments):
-    command = ["/usr/bin/python3", "-B", TOP / "guest-linux/configure.py", *arguments]
+    command = ["/usr/bin/python3", "-B", "-S", TOP / "guest-linux/configure.py", *arguments]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -55,12 +55,11 @@ def test_a_layer_goes_off_only_by_its_own_line(merge):
     "save",
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
         lambda text: "\n# mine\n" + text.replace("=m", " = m  # later").replace("\nCONFIG", "\n\t CONFIG"),
         lambda text: gzip.compress(text.encode()),
         lambda text: lzma.compress(text.encode()),
     ],
-    ids=["crlf", "utf-16", "spacing", "gzip", "xz"],
+    ids=["crlf", "spacing", "gzip", "xz"],
 )
 def test_file_as_people_save_it(merge, save):
     assert merge(save(OWN)).stdout == merge(OWN).stdout != ""
@@ -71,10 +70,13 @@ def test_file_as_people_save_it(merge, save):
     [
         ("", "sets no option"),
         ("CONFIG_A=y\n\x1b[31mTUN=m\n", "line 2 of"),
+        (OWN.encode("utf-16"), "is not UTF-8; save it as UTF-8"),
+        (OWN.encode("utf-16-le"), "write CONFIG_NAME=value in UTF-8"),
+        (f"{OWN}# caf\xe9\n".encode("latin-1"), "line 5 of"),
         (gzip.compress(OWN.encode())[:-9], "cannot read"),
         (gzip.compress(bytes(5 << 20)), "limit of 4 MiB"),
     ],
-    ids=["empty", "typo", "truncated", "bomb"],
+    ids=["empty", "typo", "utf-16", "utf-16 without a BOM", "latin-1", "truncated", "bomb"],
 )
 def test_bad_file_is_refused(merge, content, words):
     done = merge(content)
@@ -123,6 +125,8 @@ def test_seed_comes_from_a_private_file(tmp_path):
     assert "other users can open the seed" in seed_of(tmp_path, file=file).stderr
     file.chmod(0o600)
     assert seed_of(tmp_path, file=file).stdout == f"{0xC0FFEE:064x}\n"
+    file.write_bytes("C0FFEE".encode("utf-16"))
+    assert "hex digits, in UTF-8" in seed_of(tmp_path, file=file).stderr
     assert "unset one" in seed_of(tmp_path, "1", file).stderr
     assert list(tmp_path.iterdir()) == [file]
 

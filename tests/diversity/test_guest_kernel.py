@@ -7,14 +7,15 @@ import subprocess
 
 import pytest
 
-from bench.census import Census
-from probing import PROBES, PlainProbed
-from xenveil import kernel_file
-from xenveil_lab import BUILD, LabError, PlainGuest, make_initrd
-from xenveil_lab.common import CACHE, TOP
+from support import BUILD, CACHE, TOP
+from support.census import Census
+from support.probing import PROBES, PlainProbed
+from xenveil.kernel import kernel_file
+from xenveil_lab import LabError, PlainGuest, make_initrd
+
+pytestmark = pytest.mark.qemu
 
 GUEST = BUILD / "guest"
-RELEASE = (GUEST / "release").read_text().strip()
 MODULE = """
 #include <linux/module.h>
 static int start(void) { pr_info("first\\n"); pr_info("second\\n"); return 0; }
@@ -23,6 +24,10 @@ module_init(start);
 module_exit(stop);
 MODULE_LICENSE("GPL");
 """
+
+
+def release():
+    return (GUEST / "release").read_text().strip()
 
 
 def install(root, then=""):
@@ -35,18 +40,18 @@ def install(root, then=""):
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("root")
     (folder / "boot").mkdir()
-    make_initrd(folder / f"boot/initrd.img-{RELEASE}").chmod(0o644)
+    make_initrd(folder / f"boot/initrd.img-{release()}").chmod(0o644)
     done = install(folder, "tar -cf installed.tar boot lib")
     assert done.returncode == 0, done.stderr
     return folder
 
 
 def build_module(root, folder, *arguments):
-    """Against the installed headers, as DKMS does."""
+    """Builds a module against the installed headers, as DKMS does."""
     folder.mkdir()
     (folder / "Kbuild").write_text(f"obj-m := {folder.name}.o\n")
     (folder / f"{folder.name}.c").write_text(MODULE)
-    command = ["make", "-s", "-C", root / f"usr/src/linux-headers-{RELEASE}", f"M={folder}", *arguments]
+    command = ["make", "-s", "-C", root / f"usr/src/linux-headers-{release()}", f"M={folder}", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, env={"PATH": os.environ["PATH"]})
     assert done.returncode == 0, done.stderr
     return done.stderr
@@ -56,7 +61,7 @@ def build_module(root, folder, *arguments):
 def modules(root, tmp_path_factory):
     folder = tmp_path_factory.mktemp("modules")
     assert build_module(root, folder / "fitting") == ""
-    # GCC 11 lacks the flag behind that option.
+    # GCC 11 lacks the flag that CONFIG_INIT_STACK_ALL_ZERO needs, so the option is turned off.
     assert "will NOT be diversified" in build_module(
         root, folder / "misfit", "CC=gcc-11", "CONFIG_INIT_STACK_ALL_ZERO="
     )
@@ -74,7 +79,7 @@ def test_image_holds_the_kernel_that_was_linked():
 
 
 def test_embedded_file_is_not_served_from_the_cache(tmp_path):
-    """Two payloads of one size give the same source."""
+    """The assembly source stays the same when the embedded payload changes, so ccache sees no difference."""
     (tmp_path / "piggy.S").write_text('.incbin "payload"\n')
     command = [TOP / "scripts/compilers/gcc", "-Wp,-MMD,piggy.d", "-c", "-o", "piggy.o", "piggy.S"]
     settings = {"PATH": "/usr/bin", "CCACHE_DIR": tmp_path / "cache", "CCACHE_DEPEND": "1"}
@@ -124,10 +129,10 @@ def test_user_cannot_open_the_code_and_misfit_module_is_reported(initrd):
     with PlainGuest(GUEST / "vmlinuz", initrd) as guest:
         guest.run("chmod 755 /; tar -xf /installed.tar -C /tmp; echo nobody:x:65534:65534::/:/bin/sh >/etc/passwd")
         files = guest.run("cd /tmp; ls boot/*; find lib -name '*.ko'").split()
-        assert {f"boot/initrd.img-{RELEASE}", f"boot/vmlinuz-{RELEASE}"} < set(files)
+        assert {f"boot/initrd.img-{release()}", f"boot/vmlinuz-{release()}"} < set(files)
         assert len(files) > 10
         script = f"cd /tmp; for f in {' '.join(files)}; do head -c 1 $f >/dev/null 2>&1 && echo $f; done; true"
-        assert guest.run(f"su nobody -c '{script}'") == f"boot/config-{RELEASE}"
+        assert guest.run(f"su nobody -c '{script}'") == f"boot/config-{release()}"
         assert guest.run(script).split() == files
 
         log = guest.run("dmesg -c >/dev/null; insmod /fitting.ko; insmod /misfit.ko; dmesg")
@@ -143,9 +148,10 @@ def test_required_diversity_refuses_the_misfit_module(initrd):
 def test_oops_is_a_panic_by_default(initrd):
     oops = "(echo oops 0 >/sys/kernel/debug/probe/run) || dmesg"
     with PlainProbed(GUEST / "vmlinuz", initrd) as guest:
+        default = guest.run("sysctl -n kernel.panic_on_oops")
         assert "Oops" in guest.run(f"sysctl kernel.panic_on_oops=0; {oops}")
-    with PlainProbed(GUEST / "vmlinuz", initrd) as guest, pytest.raises(LabError, match="Kernel panic - not syncing"):
-        guest.run(oops)
+        with pytest.raises(LabError, match="Kernel panic - not syncing"):
+            guest.run(f"sysctl kernel.panic_on_oops={default}; {oops}")
 
 
 def test_link_out_of_the_guests_root_is_not_followed(tmp_path):

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """Each transformation, in the real compiler's output: there when it is on, and absent when it is off."""
 
+import functools
 import itertools
 import random
 import re
@@ -8,7 +9,7 @@ import subprocess
 
 import pytest
 
-from bench.subjects import PLUGIN, plugin_flags
+from support import TOP
 
 OFF = ("nops=off", "registers=off", "lift=off")
 SEEDS = range(1, 9)
@@ -26,24 +27,43 @@ void marked(void) { a(1); __asm__ volatile("hlt"); __builtin_unreachable(); }
 """
 
 
-@pytest.fixture
-def gcc(tmp_path):
+@pytest.fixture(scope="module")
+def plugin(tmp_path_factory):
+    """The plugin needs nothing of Linux. As a single unit it compiles in seconds, since GCC's headers are read once."""
+    folder, path = TOP / "guest-linux/diversity", tmp_path_factory.mktemp("plugin") / "diversify.so"
+    headers = subprocess.check_output(["gcc", "-print-file-name=plugin"], text=True).strip() + "/include"
+    # GCC's headers forbid names that OpenSSL's header uses, so OpenSSL's comes first.
+    includes = ["openssl/sha.h", *sorted(folder.glob("plugin/*.c"))]
+    command = ["g++", "-shared", "-fPIC", "-fno-rtti", "-isystem", headers, "-I", folder, "-o", path, "-xc++", "-"]
+    source = "".join(f'#include "{name}"\n' for name in includes)
+    subprocess.run([*command, "-Wl,--no-as-needed", "-lcrypto"], input=source, text=True, check=True)
+    return path
+
+
+@pytest.fixture(scope="module")
+def gcc(plugin, tmp_path_factory):
+    """Compiles with these settings of the plugin, or without the plugin if the only setting is None."""
+    folder = tmp_path_factory.mktemp("gcc")
+
     def run(*settings, seed=1, source=SOURCE, flags=("-S",), compiler="gcc", name="code.c"):
-        (tmp_path / "seed").write_bytes(seed if isinstance(seed, bytes) else b"%d" % seed)
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(source)
-        plugin = plugin_flags(tmp_path / "seed", *settings) if settings != (None,) else []
-        command = [compiler, "-O2", "-fno-pie", "-fchecking", *plugin, tmp_path / name, *flags]
+        (folder / "seed").write_bytes(seed if isinstance(seed, bytes) else b"%d" % seed)
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(source)
+        command = [compiler, "-O2", "-fno-pie", folder / name, *flags]
+        if settings != (None,):
+            command += ["-fchecking", f"-fplugin={plugin}"]
+            command += [f"-fplugin-arg-diversify-{each}" for each in (f"seed-file={folder}/seed", *settings)]
         command += [] if "-o" in flags else ["-o", "-"]
         return subprocess.run(command, capture_output=True, text=True)
 
     return run
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def functions(gcc):
-    """Each function's instructions, labels and filler."""
+    """Returns each function's instructions, labels and filler. Tests share the results, and must not change them."""
 
+    @functools.cache
     def build(*settings, **options):
         done = gcc(*settings, **options)
         assert (done.returncode, done.stderr) == (0, "")
@@ -154,7 +174,11 @@ def test_seed_is_not_in_the_output(gcc):
         (["seed=1"], 1, "unknown setting"),
         (["fresh-seed"], 1, "give either"),
         (["seed-file=/no/seed"], 1, "No such file"),
-        (["seed-file=/dev/zero"], 1, "more than 1024 bytes"),
+        (["seed-file=/dev/zero"], 1, "up to 64 hex digits in UTF-8"),
+        ([], "c0ffee".encode("utf-16"), "up to 64 hex digits in UTF-8"),
+        ([], b"f" * 65, "up to 64 hex digits"),
+        ([], b"c0 ffee", "not one word"),
+        ([], b"", "it is empty"),
         ([], b" \r\n", "it is empty; put 64 random hex digits there"),
     ],
 )
@@ -169,8 +193,8 @@ def test_another_gcc_is_told_so(gcc):
     assert re.search(r"built for another GCC, 12\S* of \d+, than this 11.*rebuild the plugin", done.stderr), done.stderr
 
 
-def test_fresh_seed_differs_every_time():
-    command = ["gcc", "-O2", f"-fplugin={PLUGIN}", "-fplugin-arg-diversify-fresh-seed", "-S", "-xc", "-", "-o", "-"]
+def test_fresh_seed_differs_every_time(plugin):
+    command = ["gcc", "-O2", f"-fplugin={plugin}", "-fplugin-arg-diversify-fresh-seed", "-S", "-xc", "-", "-o", "-"]
     assert len({subprocess.check_output(command, input=SOURCE, text=True) for _ in range(2)}) == 2
 
 

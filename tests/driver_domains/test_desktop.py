@@ -1,30 +1,45 @@
 # SPDX-License-Identifier: MIT
-"""An application guest behind two driver domains, with every layer in all three. The tests follow each other."""
+"""An application guest behind two driver domains, with every layer in all three."""
 
 import json
 import re
 
 import pytest
 
-from desktop import DOMAINS, FETCH, SET_UP_DOM0, Desktop
-from probing import assert_healthy, audit
+from support.desktop import DOMAINS, FETCH, SET_UP_DOM0, Desktop
+from support.probing import assert_healthy, audit
 from xenveil import LAYERS
 from xenveil_lab import Guest
 
-
-@pytest.fixture(scope="module")
-def desktop(tmp_path_factory):
-    return Desktop(tmp_path_factory.mktemp("desktop"), period_ms=5)
+pytestmark = pytest.mark.xen
 
 
 @pytest.fixture(scope="module")
-def app(boot_host, desktop):
-    with boot_host("intel", kernels=(), files=desktop.files) as host:
+def period_ms(long):
+    return 5 if long else 20
+
+
+@pytest.fixture(scope="module")
+def desktop(tmp_path_factory, period_ms):
+    return Desktop(tmp_path_factory.mktemp("desktop"), period_ms=period_ms)
+
+
+@pytest.fixture(scope="module")
+def client(boot_host, desktop):
+    """Boots the hypervisor that the packages ship, whereas the other tests of KHide use the one with assertions."""
+    with boot_host("intel", kernels=(), files=desktop.files, hypervisor=None, shared=False) as host:
         host.run(SET_UP_DOM0)
-        app = desktop.client(host)
-        # By name, the client would come first.
-        assert re.findall(r"Started (\w+)", desktop.start(app))[2:] == ["app"]
-        yield app
+        yield desktop.client(host)
+
+
+@pytest.fixture
+def app(desktop, client):
+    """Starts the three domains, unless they still run from an earlier test."""
+    if not running(client.host):
+        # The client must start last, although its name sorts first.
+        assert re.findall(r"Started (\w+)", desktop.start(client))[2:] == ["app"]
+        assert client.run(FETCH.format("file")) == desktop.checksum
+    return client
 
 
 def status(host):
@@ -39,16 +54,16 @@ def moves(report):
     }
 
 
-def test_file_comes_through_one_and_goes_through_the_other(desktop, app):
+def test_file_comes_through_one_and_goes_through_the_other(desktop, app, period_ms):
     before = moves(status(app.host))
-    assert app.run(FETCH.format("file") + "; sleep 5") == desktop.checksum
+    assert app.run(FETCH.format("again") + "; sleep 5") == desktop.checksum
     after = status(app.host)
     assert {("net", "xen_netback"), ("net", "bridge"), ("storage", "xen_blkback"), ("app", "ext4")} <= before.keys()
     assert all(moves(after)[driver] > count for driver, count in before.items())
     for name in DOMAINS:
         layers = after[name]["layers"]
         assert [layer for layer in LAYERS if not (layers[layer]["requested"] and layers[layer]["active"])] == ["flare"]
-        assert layers["adelie"]["period_ms"] == 5
+        assert layers["adelie"]["period_ms"] == period_ms
     assert_healthy(app)
 
 
@@ -142,14 +157,14 @@ def test_client_that_does_not_power_off_is_destroyed_only_by_force(desktop, app)
     assert "deaf" not in running(app.host)
 
 
-@pytest.mark.long
-def test_idle_client_goes_on_after_a_save_and_restore(desktop, app):
-    app.host.run("xl destroy net; xl destroy storage")
-    assert [device["state"] for device in devices(app).values()] == ["gone", "gone"]
+def test_idle_client_goes_on_after_the_loss_of_a_driver_domain(desktop, app, long):
+    """The documented way back is to start the driver domain again, and to save and restore the client."""
+    app.host.run("xl destroy net; xl destroy storage" if long else "xl destroy net")
+    assert [device["state"] for device in devices(app).values()] == ["gone", "gone" if long else "connected"]
     result = app.host.attempt(desktop.command("start"), 1200)
     assert (result.status, "but vif0 has failed: its backend's domain is gone" in result.output) == (1, True)
 
-    # With -e it has no monitor, which "stop" will have to do without.
+    # After 'xl restore -e' the guest has no xl process to monitor it, and 'xenveil stop' must cope with that.
     app.host.run("xl save app /lab/app.saved; xl restore -e /lab/app.saved; rm /lab/app.saved")
     app.find()
     assert app.run(FETCH.format("later")) == app.run("md5sum </mnt/file") == desktop.checksum

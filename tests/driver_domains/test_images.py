@@ -10,15 +10,30 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
-from xenveil import LAYERS, module_files, sequence, xl_syntax
-from xenveil_lab import BUILD, Kernel
-from xenveil_lab.common import BUSYBOX, TOP, tool
+from support import BUILD, BUSYBOX, TOP
+from xenveil import LAYERS, XenveilError
+from xenveil.commands import start_stop
+from xenveil.config import xl_syntax
+from xenveil.ramdisk import installation, module_files
+from xenveil_lab.common import tool
 
-(MODULES,) = BUILD.glob("guest/lib/modules/*")
 ALL_BUT_FLARE = dict.fromkeys(LAYERS, (True, "yes")) | {"flare": (False, "no")}
+
+
+@pytest.fixture
+def modules(tmp_path):
+    """A tree of links to the built modules. A test that changes a file must remove its link first."""
+    (built,) = BUILD.glob("guest/lib/modules/*")
+    return shutil.copytree(built, tmp_path / "modules", copy_function=os.symlink)
+
+
+def replace(link, data):
+    link.unlink()
+    link.write_bytes(data)
 
 
 def xenveil(*arguments):
@@ -52,6 +67,7 @@ def drivers(initrd):
         ("usb", {"xen-blkback", "xhci-pci", "usb-storage"}),
     ],
 )
+@pytest.mark.xen
 def test_each_kind_asks_for_every_layer_and_would_get_it(tmp_path, kind, some):
     folder = tmp_path / 'a "new"\\ $(folder)'
     make(kind, folder)
@@ -65,6 +81,7 @@ def test_each_kind_asks_for_every_layer_and_would_get_it(tmp_path, kind, some):
     assert {(folder / f"{kind}.{part}").stat().st_mode & 0o777 for part in ("vmlinuz", "initrd")} == {0o600}
 
 
+@pytest.mark.xen
 def test_options_reach_the_config(tmp_path):
     make("net", tmp_path, *"--name lan --pci 03:00.0 --without khide,fgkaslr,flare --driver tun --period 5".split())
     config = keys(tmp_path / "lan.cfg")
@@ -80,6 +97,7 @@ def test_options_reach_the_config(tmp_path):
 
 
 @pytest.mark.parametrize(("without", "ending"), [("lazarus", " lazarus=off pti=off"), ("lazarus,flare", " flare=off")])
+@pytest.mark.xen
 def test_pti_goes_off_only_for_flare_alone(tmp_path, without, ending):
     make("net", tmp_path, "--without", without)
     config = tmp_path / "net.cfg"
@@ -90,6 +108,7 @@ def test_pti_goes_off_only_for_flare_alone(tmp_path, without, ending):
     assert ("add pti=off" in xenveil("check", config).stdout) == (without == "lazarus")
 
 
+@pytest.mark.xen
 def test_edited_config_survives_a_new_image(tmp_path):
     make("net", tmp_path)
     first = (tmp_path / "net.cfg").read_text()
@@ -101,38 +120,62 @@ def test_edited_config_survives_a_new_image(tmp_path):
     assert "tun" in drivers(tmp_path / "net.initrd")
 
 
-def test_compressed_modules_give_the_same_image(tmp_path):
-    packers = {"xz": lzma.compress, "gz": gzip.compress, "zst": lambda data: tool("zstd", data=data)}
-    modules = shutil.copytree(MODULES, tmp_path / "modules")
+@pytest.mark.xen
+def test_compressed_modules_give_the_same_image(modules, tmp_path):
+    packers = {
+        "xz": partial(lzma.compress, preset=0),
+        "gz": partial(gzip.compress, compresslevel=1),
+        "zst": lambda data: tool("zstd", data=data),
+    }
     index = (modules / "modules.dep").read_text()
     for name, (suffix, pack) in zip(("bridge", "llc", "e1000"), packers.items(), strict=True):
         (path,) = modules.rglob(f"{name}.ko")
         path.with_suffix(f".ko.{suffix}").write_bytes(pack(path.read_bytes()))
         path.unlink()
         index = index.replace(f"/{name}.ko", f"/{name}.ko.{suffix}")
-    (modules / "modules.dep").write_text(index)
+    replace(modules / "modules.dep", index.encode())
     make("net", tmp_path / "plain")
     make("net", tmp_path / "packed", "--modules", modules)
     assert (tmp_path / "plain/net.initrd").read_bytes() == (tmp_path / "packed/net.initrd").read_bytes()
 
 
-def test_module_that_packs_very_well_is_read(tmp_path):
-    (tmp_path / "table.ko.zst").write_bytes(tool("zstd", data=bytes(1 << 20)))
-    assert module_files.read(tmp_path / "table.ko.zst") == bytes(1 << 20)
+PACKERS = {"gz": "gzip -1", "xz": "xz -0", "zst": "zstd"}
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_packed_module_is_read_up_to_the_limit(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(module_files, "MAX_SIZE", 2 << 20)
+    path, packed = tmp_path / f"table.ko.{suffix}", tool(*PACKERS[suffix].split(), data=bytes(1 << 20))
+    path.write_bytes(packed * 2)
+    assert module_files.read(path) == bytes(2 << 20)
+    for data, cause in (packed * 3, "limit of 2 MiB"), (packed[:-1], "corrupt"), (b"", "corrupt"):
+        path.write_bytes(data)
+        with pytest.raises(XenveilError, match=cause):
+            module_files.read(path)
+
+
+@pytest.mark.parametrize(("running", "chosen"), [(None, "4.20"), ("4.9", "4.9"), ("5.0", "4.20")])
+def test_xl_is_that_of_the_running_xen_or_else_the_newest(tmp_path, monkeypatch, running, chosen):
+    for folder in "usr/sbin", "usr/lib/xen-common/bin", "usr/lib/xen-4.9/bin", "usr/lib/xen-4.20/bin":
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "xl").touch(0o755)
+    monkeypatch.setattr(installation, "roots", lambda: [tmp_path])
+    monkeypatch.setattr(installation, "running_series", lambda: running)
+    assert installation.find("xl", "xen-utils") == tmp_path / f"usr/lib/xen-{chosen}/bin/xl"
 
 
 @pytest.mark.parametrize(("layer", "mark"), [("adelie", b".rodata..adelie"), ("diversity", b"diversified=Y")])
-def test_driver_that_the_domain_would_refuse_is_named(tmp_path, layer, mark):
-    modules = shutil.copytree(MODULES, tmp_path / "modules")
+@pytest.mark.xen
+def test_driver_that_the_domain_would_refuse_is_named(modules, tmp_path, layer, mark):
     (path,) = modules.rglob("e1000.ko")
-    path.write_bytes(path.read_bytes().replace(mark, mark[:-1] + b"N"))
+    replace(path, path.read_bytes().replace(mark, mark[:-1] + b"N"))
     done = xenveil("driver-domain", "net", "-o", tmp_path / "out", "--modules", modules)
     assert done.returncode == 1
     assert re.search(f"e1000 .*--without {layer}$", done.stderr)
     make("net", tmp_path / "out", "--modules", modules, "--without", layer)
 
 
-DEBIAN = Kernel("debian-6.12").folder
+DEBIAN = BUILD / "lab/debian-6.12"
 
 
 @pytest.mark.parametrize(
@@ -141,7 +184,7 @@ DEBIAN = Kernel("debian-6.12").folder
         (["--kernel", DEBIAN / "vmlinuz"], 1, "add --without fgkaslr,diversity,khide,lazarus,flare,adelie"),
         (["--kernel", "/absent"], 1, "check the path"),
         (["--modules", "/absent"], 1, "--modules"),
-        (["--modules", *DEBIAN.glob("lib/modules/*")], 1, "is not for Linux"),
+        (["--modules", DEBIAN / "lib/modules/*"], 1, "is not for Linux"),
         (["--driver", "absent"], 1, "has no driver 'absent'"),
         (["--vif", "bridge=a\nkhide = 0"], 1, "printable"),
         (["--without", "adelie", "--period", "5"], 1, "no meaning"),
@@ -153,7 +196,10 @@ DEBIAN = Kernel("debian-6.12").folder
         (["--period", "0"], 2, "milliseconds"),
     ],
 )
+@pytest.mark.xen
 def test_refusal_leaves_nothing(tmp_path, options, status, complaint):
+    if str(options[-1]).endswith("/*"):
+        options = [*options[:-1], *options[-1].parent.iterdir()]
     done = xenveil("driver-domain", "net", "-o", tmp_path / "a/b", *options)
     assert (done.returncode, complaint in done.stderr, list(tmp_path.iterdir())) == (status, True, []), done.stderr
 
@@ -172,7 +218,7 @@ def test_every_backend_comes_before_its_clients(tmp_path, seed):
     needs = {name: draw.sample(names[:at], draw.randint(0, min(at, 3))) for at, name in enumerate(names)}
     for name, backends in needs.items():
         write_config(tmp_path, name, backends)
-    guests = sequence.Sequencer([tmp_path, tmp_path / "a.cfg"], 1)
+    guests = start_stop.Sequencer([tmp_path, tmp_path / "a.cfg"], 1)
     order = guests.order()
     assert (sorted(order), guests.failures) == (sorted(names), [])
     assert all(order.index(backend) < order.index(name) for name in names for backend in needs[name])
@@ -182,20 +228,20 @@ def test_cycle_and_unreadable_config_hold_up_only_themselves(tmp_path):
     for name, backends in {"a": ["b"], "b": ["a"], "own": ["own"], "other": []}.items():
         write_config(tmp_path, name, backends)
     (tmp_path / "c.cfg").write_bytes(b'name = "c"\r\n')
-    guests = sequence.Sequencer([tmp_path], 1)
+    guests = start_stop.Sequencer([tmp_path], 1)
     assert ["CRLF" in failure for failure in guests.failures] == [True]
     assert sorted(guests.order()) == ["a", "b", "other", "own"]
 
 
 def test_folder_without_a_config_says_so(tmp_path):
     (tmp_path / "app.conf").touch()
-    guests = sequence.Sequencer([tmp_path], 1)
+    guests = start_stop.Sequencer([tmp_path], 1)
     assert list(guests.start()) == list(guests.stop(False)) == [f"{tmp_path} has no *.cfg."]
 
 
 def test_closed_folder_is_not_taken_for_an_empty_one(tmp_path):
     (tmp_path / "closed").mkdir(0)
-    script = "import pathlib, xenveil.sequence as s; s.Sequencer([pathlib.Path('closed')], 1)"
+    script = "import pathlib, xenveil.commands.start_stop as s; s.Sequencer([pathlib.Path('closed')], 1)"
     unprivileged = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
     environment = {**os.environ, "PYTHONPATH": str(BUILD / "bin/xenveil")}
     done = subprocess.run(
@@ -204,6 +250,7 @@ def test_closed_folder_is_not_taken_for_an_empty_one(tmp_path):
     assert b"cannot read the folder 'closed': Permission denied; use sudo" in done.stderr
 
 
+@pytest.mark.qemu
 def test_guests_initrd_has_its_drivers_and_nothing_of_this_machines(tmp_path):
     assert xenveil("initrd", "-o", tmp_path / "initrd", "--driver", "tun").returncode == 0
     assert (tmp_path / "initrd").stat().st_mode & 0o777 == 0o600
@@ -213,6 +260,7 @@ def test_guests_initrd_has_its_drivers_and_nothing_of_this_machines(tmp_path):
     assert (done.returncode, "has no driver" in done.stderr, (tmp_path / "other").exists()) == (1, True, False)
 
 
+@pytest.mark.qemu
 def test_example_asks_for_every_layer():
     example = TOP / "driver-domain/example/app.cfg"
     report = json.loads(xenveil("check", "--json", "--kernel", BUILD / "guest/vmlinuz", example).stdout)

@@ -6,17 +6,19 @@ import subprocess
 
 import pytest
 
-from probing import make_disk
-from xenveil_lab import BUILD
+from support import BUILD
+from support.probing import make_disk
 from xenveil_lab.common import EMULATED_QEMU, tool
-from xenveil_lab.dom0_disk import add_busybox
+from xenveil_lab.initrd import add_busybox
+
+pytestmark = pytest.mark.qemu
 
 INIT = "#!/bin/sh\n[ ! -c /dev/console ] || echo init has its devices\npoweroff -f\n"
 
 
 @pytest.fixture(scope="module")
 def initrd(tmp_path_factory):
-    """Without Xen's driver, which loads only on Xen."""
+    """Makes an initrd that takes xen-blkfront for built in, because that module loads only on Xen."""
     folder = tmp_path_factory.mktemp("initrd")
     (source,) = BUILD.glob("guest/lib/modules/*")
     modules = shutil.copytree(source, folder / "modules", symlinks=True)

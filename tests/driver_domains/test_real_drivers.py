@@ -9,7 +9,7 @@ import pytest
 
 from xenveil_lab import Guest
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.xen, pytest.mark.long]
 
 DATA = os.urandom(1 << 20)
 DRIVE = "-drive if=none,id=disk,format=raw,file=/lab/disk"
@@ -17,7 +17,7 @@ KINDS = {
     "storage": ("nvme", "/dev/nvme0n1", f"{DRIVE} -device nvme,drive=disk,serial=1"),
     "usb": ("usb_storage", "/dev/sda", f"{DRIVE} -device qemu-xhci -device usb-storage,drive=disk"),
 }
-# QEMU translates the code again after every move.
+# Modules move only once a second, because QEMU translates their code again after every move.
 PERIOD_MS = 1000
 
 

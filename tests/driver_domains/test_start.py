@@ -6,18 +6,20 @@ import struct
 
 import pytest
 
-from headers import assert_facts
-from probing import make_disk
-from surveying import UNPROTECTED
-from xenveil import console_ring, domains
-from xenveil_lab import BUILD, Guest
+from support import BUILD
+from support.headers import assert_facts
+from support.probing import make_disk
+from support.surveying import UNPROTECTED
+from xenveil.xen import console_ring, domains
+from xenveil_lab import Guest
 from xenveil_lab.common import tool
-from xenveil_lab.dom0_disk import add_busybox
+from xenveil_lab.initrd import add_busybox
 
-# QEMU translates the code again after every move.
+# Modules do not move here, because QEMU would translate their code again after every move.
 STILL = "adelie.period_ms=0"
 
 
+@pytest.mark.xen
 def test_definitions_are_xens():
     facts = {
         "offsetof(struct xencons_interface, out)": console_ring.OUT,
@@ -70,6 +72,7 @@ def from_disk(host, name, args):
 
 
 @pytest.mark.long
+@pytest.mark.xen
 class TestOnAmd:
     @pytest.fixture(scope="class")
     def host(self, boot_host, files):
@@ -105,8 +108,9 @@ class TestOnAmd:
 
 
 @pytest.mark.long
+@pytest.mark.xen
 def test_refusals_on_stock_xen_are_named(boot_host):
-    """There only the guest can notice."""
+    """Stock Xen's toolstack ignores the keys, so only the guest can notice that a layer is missing."""
     with boot_host("amd", stock=True) as host:
         for layer in "kaslr", "khide", "lazarus":
             result = start(Guest(host, layer, args=f"xenveil.require={layer} {UNPROTECTED}", kaslr="base", khide=1))

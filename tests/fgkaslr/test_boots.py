@@ -5,9 +5,11 @@ import re
 
 import pytest
 
-import images
-from probing import PROBES, STOCK_TEXT, PlainProbed, assert_healthy, run_workload
-from xenveil_lab import BUILD, Kernel, PlainGuest, make_initrd
+from support import BUILD, images
+from support.probing import PROBES, STOCK_TEXT, PlainProbed, assert_healthy, run_workload
+from xenveil_lab import Kernel, PlainGuest, make_initrd
+
+pytestmark = pytest.mark.qemu
 
 VMLINUZ = BUILD / "guest/vmlinuz"
 TRACING = "cd /sys/kernel/debug/tracing\n"
@@ -29,13 +31,13 @@ def backtrace(guest, probe):
 
 
 def module_order(guest):
-    """/proc/kallsyms has a module's symbols in the order of its file."""
+    """Returns the dummy module's functions by address. /proc/kallsyms lists them in the order of the module's file."""
     lines = guest.run("insmod /dummy.ko; grep ' t dummy_.*dummy]' /proc/kallsyms | sort; rmmod dummy").splitlines()
     return tuple(line.split()[2] for line in lines if "_module" not in line)
 
 
 def exercise(guest):
-    """Returns what must be the same in every order."""
+    """Exercises the kernel, and returns the results that must not depend on the order of its functions."""
     assert_healthy(guest)
     seen = {"fixups": guest.probe("fixups") + guest.probe("zeropad")}
     seen["backtraces"] = [backtrace(guest, probe) for probe in ("warn", "core_warn")]
@@ -45,7 +47,7 @@ def exercise(guest):
     for name in WATCHED:
         listed = guest.run(f"{TRACING}echo p:one {name} >kprobe_events; cat ../kprobes/list; echo >kprobe_events")
         assert listed.split()[:3:2] == [f"{symbols[name]:x}", f"{name}+0x0"]
-    guest.run("grep -v ] /proc/kallsyms | cut -c 1-16 | sort -c")
+    guest.run("grep -v ] /proc/kallsyms >/run/listing; cut -c 1-16 /run/listing | sort -c")
     seen["ftrace sites"] = guest.run(f"{TRACING}grep -v __ftrace_invalid available_filter_functions | sort | md5sum")
 
     guest.run(f"{TRACING}echo ksys_write vfs_write probe_zeropad >set_ftrace_filter; echo function >current_tracer")
@@ -70,10 +72,11 @@ def exercise(guest):
 def seen_by_nobody(guest):
     guest.run("insmod /dummy.ko")
     seen = guest.run(
-        f"{AS_NOBODY} 'id -u; md5sum /proc/kallsyms /sys/kernel/notes; wc -l </proc/kallsyms;"
+        f"{AS_NOBODY} 'id -u; md5sum /proc/kallsyms /sys/kernel/notes; head -n 3 /proc/kallsyms;"
         " grep dummy /proc/modules; dmesg; head -c 1 /dev/kmsg; true'; rmmod dummy"
     )
     assert seen.startswith("65534\n")
+    assert seen.count("0" * 16 + " ") == 3
     assert "klogctl: Operation not permitted" in seen
     return seen
 
@@ -85,7 +88,7 @@ def order_of(guest):
 
 @pytest.fixture(scope="module")
 def control(initrd):
-    """The kernel as it was linked."""
+    """The results of an unshuffled boot, with the kernel as it was linked."""
     with PlainProbed(VMLINUZ, initrd, "nokaslr") as guest:
         assert module_order(guest) == module_order(guest)
         found = {"order": order_of(guest), "nobody": seen_by_nobody(guest), "works": exercise(guest)}
@@ -94,41 +97,55 @@ def control(initrd):
     return found
 
 
-def test_every_order_works_and_stays_secret(initrd, control, tmp_path, long):
-    orders = [control["order"]]
+def watch(guest):
+    """What the tests compare between boots. Only root's listing of kallsyms is by address."""
+    return {
+        "order": order_of(guest),
+        "log": guest.run("dmesg"),
+        "modules": (module_order(guest), module_order(guest)),
+        "nobody": seen_by_nobody(guest),
+        "works": exercise(guest),
+        "root": guest.run("cut -c 18- /run/listing | md5sum"),
+    }
+
+
+@pytest.fixture(scope="module")
+def shuffled(initrd, tmp_path_factory, long):
+    """The results of one shuffled boot for each seed, counting from 1."""
+    found = []
     for seed in range(1, 21 if long else 3):
-        image = images.randomize(VMLINUZ, tmp_path / "kernel", "--seed", f"{seed:x}")
-        with PlainProbed(image, initrd, "xenveil.require=kaslr,fgkaslr") as guest:
-            orders.append(order_of(guest))
-            text = orders[-1][0]
-            assert text != STOCK_TEXT
-            # Not even root's boot messages hold an address of the code.
-            addresses = [int(word, 16) for word in re.findall(r"ffffffff[0-9a-f]{8}", guest.run("dmesg"))]
-            assert [address for address in addresses if 0 <= address - text < 64 << 20] == []
-
-            first, second = module_order(guest), module_order(guest)
-            assert (first != second, sorted(first)) == (True, sorted(second))
-            assert seen_by_nobody(guest) == control["nobody"]
-            assert exercise(guest) == control["works"]
-    assert len({order for _, order in orders}) == len(orders)
+        image = images.randomize(VMLINUZ, tmp_path_factory.getbasetemp() / "shuffled", "--seed", f"{seed:x}")
+        with PlainProbed(image, initrd, "xenveil.require=kaslr,fgkaslr", memory=128) as guest:
+            found.append(watch(guest))
+    return found
 
 
-def test_root_sees_the_order_that_others_do_not(initrd, tmp_path):
-    """The control for /proc/kallsyms: listed by address, its names alone differ."""
-    listings = []
-    for seed in "1", "2":
-        with PlainGuest(images.randomize(VMLINUZ, tmp_path / "kernel", "--seed", seed), initrd) as guest:
-            listings.append(guest.run("cut -c 18- /proc/kallsyms | md5sum"))
-    assert listings[0] != listings[1]
+def test_every_order_works(control, shuffled):
+    assert len({boot["order"][1] for boot in (control, *shuffled)}) == len(shuffled) + 1
+    for boot in shuffled:
+        first, second = boot["modules"]
+        assert (first != second, sorted(first)) == (True, sorted(second))
+        assert boot["works"] == control["works"]
 
 
-def test_bzimage_is_shuffled_and_picks_its_own_base(initrd, control, tmp_path):
+def test_not_even_the_boot_messages_hold_an_address_of_the_code(shuffled):
+    for boot in shuffled:
+        text = boot["order"][0]
+        assert text != STOCK_TEXT
+        addresses = [int(word, 16) for word in re.findall(r"ffffffff[0-9a-f]{8}", boot["log"])]
+        assert [address for address in addresses if 0 <= address - text < 64 << 20] == []
+
+
+def test_root_sees_the_order_and_others_do_not(control, shuffled):
+    assert [boot["nobody"] for boot in shuffled] == [control["nobody"]] * len(shuffled)
+    assert len({boot["root"] for boot in shuffled}) == len(shuffled)
+
+
+def test_bzimage_is_shuffled_and_picks_its_own_base(initrd, control, shuffled, tmp_path):
     image = images.randomize(VMLINUZ, tmp_path / "kernel", "--seed", "1", "--format", "bzimage")
     with PlainProbed(image, initrd, "xenveil.require=kaslr,fgkaslr") as guest:
         assert exercise(guest) == control["works"]
-        order = order_of(guest)[1]
-    with PlainGuest(images.randomize(VMLINUZ, tmp_path / "kernel", "--seed", "1"), initrd, memory=128) as guest:
-        assert order_of(guest)[1] == order != control["order"][1]
+        assert order_of(guest)[1] == shuffled[0]["order"][1]
 
 
 @pytest.mark.parametrize("name", ["debian-6.1", "debian-6.12"])

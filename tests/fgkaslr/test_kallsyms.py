@@ -7,9 +7,9 @@ import struct
 
 import pytest
 
-from probing import STOCK_TEXT
+from support.probing import STOCK_TEXT
 from xenveil import XenveilError
-from xenveil.kallsyms import Kallsyms
+from xenveil.kernel.kallsyms import Kallsyms
 
 FORMS = {
     "6.1": "offsets base count names markers order tokens index",
@@ -20,7 +20,7 @@ FORMS = {
 
 
 def draw_symbols(draw):
-    """Each name's position. Some names need two bytes for their length, and some share a position."""
+    """Returns random symbols' positions by name. Some names need two bytes for their length; some share a position."""
     positions = [0, *sorted(16 * draw.randrange(4000) for _ in range(draw.randrange(300, 900)))]
     sizes = [draw.choice([3, 8, 20, 150]) for _ in positions]
     return {f"f{n}_" + "".join(draw.choices(string.ascii_lowercase, k=sizes[n])): at for n, at in enumerate(positions)}

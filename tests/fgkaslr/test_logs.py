@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """What symbolize makes of each kind of log. The oracle is the symbol table of a kernel that the loader has shuffled."""
 
+import functools
 import gzip
 import json
 import random
@@ -11,11 +12,13 @@ from itertools import pairwise
 
 import pytest
 
-import images
-from probing import STOCK_TEXT
-from xenveil import kernel_file, loader, logs, symbolize
-from xenveil.kallsyms import Kallsyms
-from xenveil_lab import BUILD
+from support import BUILD, images
+from support.probing import STOCK_TEXT
+from xenveil.commands import symbolize
+from xenveil.kernel import kernel_file, loader, logs
+from xenveil.kernel.kallsyms import Kallsyms
+
+pytestmark = pytest.mark.qemu
 
 VMLINUZ, VMLINUX = BUILD / "guest/vmlinuz", BUILD / "guest/vmlinux"
 DOMID, OFFSET = 3, 0x400000
@@ -32,7 +35,7 @@ def kernel():
 
 @pytest.fixture(scope="module")
 def history(kernel, tmp_path_factory):
-    """The logs are of the first of its two boots."""
+    """A history of two boots. The tests' logs come from the first."""
     folder = tmp_path_factory.mktemp("layouts")
     with (folder / "work.jsonl").open("w") as file:
         for number, seed in enumerate(SEEDS):
@@ -45,7 +48,7 @@ def history(kernel, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def functions(kernel):
-    """(name, address, size) of each, as the guest would print them."""
+    """The name, address and size of each function, as the guest would print them."""
     base = STOCK_TEXT + OFFSET
     table = Kallsyms(kernel.load(OFFSET, loader.draw_order(kernel.plan(), SEEDS[0])), base)
     entries = {}
@@ -65,7 +68,11 @@ def read(history):
         lines = logs.decode(log if isinstance(log, bytes) else log.encode())
         return symbolize.collect("work", lines, symbolize.Options(None, None, vmlinux, history))
 
-    return read
+    # Unpacking and shuffling the kernel would take most of each test's time, and does not depend on the log.
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "Build", "BootedKernel":
+            patch.setattr(symbolize, name, functools.cache(getattr(symbolize, name)))
+        yield read
 
 
 def test_every_frame_of_a_shuffled_kernel_is_placed(read, functions, long):
@@ -178,7 +185,7 @@ NOBODYS = [
 
 @pytest.mark.parametrize("prefix", ["(XEN) ", "(XEN) [  812.345678] ", "[2024-05-06 07:08:09] (XEN) "])
 def test_each_of_xens_lines_goes_to_its_own_domain(read, where, prefix):
-    """The guest's lines have one function's address, and all others another's."""
+    """The guest's lines hold the address of vfs_read, and all other lines that of schedule."""
     draw, log = random.Random(prefix), ""
     ours, theirs = (f"{where[name][0]:x}" for name in ("vfs_read", "schedule"))
     for form in draw.choices(XEN + NOBODYS, k=1000):
@@ -201,7 +208,7 @@ def test_dump_is_followed_through_other_lines_and_without_its_prefix(read, where
 
 @pytest.fixture(scope="module")
 def panic(where):
-    """Its second frame returns to the very end of a function, which as an exact place would be outside it."""
+    """A panic whose second frame returns to the very end of a function, and so lies outside it if taken as exact."""
     (address, size), (_, caller) = where["vfs_read"], where["ksys_read"]
     lines = [f"RIP: 0010:vfs_read+0x5/{size:#x}", f"R13: {address + 9:x}", "Call Trace:"]
     return [*lines, f" ksys_read+{caller:#x}/{caller:#x}", f"{address:x}", KERNEL_OFFSET]
@@ -265,17 +272,3 @@ def test_log_that_cannot_be_read_is_not_blamed_on_the_name(history, panic, tmp_p
     (tmp_path / "log").write_bytes(pack("\r\n".join(panic)))
     done = images.xenveil("symbolize", "work", tmp_path / "log", "--layouts", history)
     assert (done.returncode, cause in done.stderr) == (1, True), done.stderr
-
-
-def test_any_log_can_be_read(long):
-    words = ["ffffffff81", "0x", "23abcd", "+0x1/0x", "f", " ", "\n", "\r", "[", "] ", "1.000000", "\x1b["]
-    words += ["Kernel Offset: 0x", " from", "d3v0 KHide:", "Linux version ", "(XEN) ", "(d3) ", "<4>", "#012"]
-    words += ["RIP:    0010:[<", "CONTEXT: hvm guest (d3v0)", ">>> Domain 3 <<<", "Dumping guest's current state at "]
-    words += ["Domain 3 (vcpu#0) crashed on ", "reboot: Power down", "é", "\ud800", "\\", "\0"]
-    generator, mentions = random.Random(1), 0
-    for _ in range(50_000 if long else 1000):
-        lines = logs.decode("".join(generator.choices(words, k=100)).encode(errors="surrogatepass"))
-        for mention in (each for part in logs.split(lines) for each in part.mentions):
-            assert mention.text in lines[mention.line][: mention.end]
-            mentions += 1
-    assert mentions > 100

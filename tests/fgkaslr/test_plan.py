@@ -10,12 +10,11 @@ from collections import Counter
 
 import pytest
 
-import images
 from link import read_map
-from xenveil import kernel_file, loader
+from support import BUILD, CACHE, images
+from support.cache import cached
 from xenveil.elf import KERNEL_MAP, Elf
-from xenveil_lab import BUILD
-from xenveil_lab.common import CACHE
+from xenveil.kernel import kernel_file, loader
 
 VMLINUZ = BUILD / "guest/vmlinuz"
 WORK = CACHE / "linux"
@@ -37,6 +36,7 @@ def symbols(vmlinux):
     return {vmlinux.symbol_name(symbol): symbol.value for symbol in vmlinux.symbols}
 
 
+@pytest.mark.qemu
 def test_nearly_all_code_is_shuffled(kernel, vmlinux, symbols):
     plan = kernel.plan()
     start = KERNEL_MAP + kernel.start + plan.tables[0].position
@@ -55,6 +55,7 @@ def test_nearly_all_code_is_shuffled(kernel, vmlinux, symbols):
     assert plan.nr_units >= sum(address in shuffled for address in functions) * 0.999
 
 
+@pytest.mark.qemu
 def test_identity_order_reproduces_the_input(kernel):
     order = loader.draw_order(kernel.plan(), bytes(32))
     order[:] = range(len(order))
@@ -63,7 +64,7 @@ def test_identity_order_reproduces_the_input(kernel):
 
 
 def test_order_of_a_seed_never_changes():
-    """Layout records keep only the seed."""
+    """Layout records keep only the seed, so a change in the order would make old records useless."""
     assert list(loader.draw_order(loader.Plan(nr_units=12), bytes(range(32)))) == [2, 10, 3, 7, 11, 5, 0, 1, 8, 6, 9, 4]
 
 
@@ -73,6 +74,7 @@ def chi_squared(values, cells):
     return sum((counts[cell] - expected) ** 2 / expected for cell in range(cells))
 
 
+@pytest.mark.qemu
 def test_layouts_are_uniform_and_inspect_has_their_bits(kernel):
     plan, seeds = kernel.plan(), [number.to_bytes(32) for number in range(1000)]
     sizes = loader.unit_sizes(plan)
@@ -90,7 +92,7 @@ def test_layouts_are_uniform_and_inspect_has_their_bits(kernel):
         # Neighbours in the link do not stay together.
         [(row[1] - row[0]) % sum(sizes) * 20 // sum(sizes) for row in positions],
     ]
-    # With 19 degrees of freedom, about p = 0.0001.
+    # With 19 degrees of freedom, a uniform sample exceeds this bound with a probability of about 0.0001.
     assert max(chi_squared(sample, 20) for sample in samples) < 50.8
 
     layers = json.loads(images.xenveil("inspect", "--json", VMLINUZ).stdout)["layers"]
@@ -103,7 +105,7 @@ def test_layouts_are_uniform_and_inspect_has_their_bits(kernel):
     assert layers["fgkaslr"]["order_bits"] == 256
 
 
-# The steps of Linux's scripts/link-vmlinux.sh.
+# This script repeats the steps of Linux's scripts/link-vmlinux.sh.
 RELINK = r"""
 link() {
     ld -m elf_x86_64 -z noexecstack --no-warn-rwx-segments --emit-relocs --discard-none -z max-page-size=0x200000 \
@@ -131,14 +133,16 @@ def relink(folder, region, order):
     kallsyms = next(each.file for each in inputs if each.file.endswith(".kallsyms.o"))
     environment = {**os.environ, "OUT": str(folder), "KALLSYMS": kallsyms, "LC_ALL": "C"}
     subprocess.run(["bash", "-eo", "pipefail", "-c", RELINK], cwd=obj, env=environment, check=True)
-    return folder / "vmlinux"
 
 
+@pytest.mark.qemu
 def test_shuffled_image_agrees_with_a_real_relink(kernel, vmlinux, symbols, tmp_path):
     seed = "5eed"
     order = loader.draw_order(kernel.plan(), bytes.fromhex(seed.zfill(64)))
-    relinked = relink(tmp_path, vmlinux.section(".text.shuffled"), order)
-    # It still has its relocation sections, which is one more kind of input.
+    inputs = [BUILD / "guest/vmlinux", bytes(order), RELINK]
+    link_folder = cached(inputs, lambda folder: relink(folder, vmlinux.section(".text.shuffled"), order))
+    relinked = link_folder / "vmlinux"
+    # The relinked file still has its relocation sections, so this also tests randomize on that kind of input.
     ours, theirs = (
         Elf(images.randomize(source, tmp_path / mode, "--mode", mode, "--seed", seed).read_bytes())
         for source, mode in ((VMLINUZ, "function"), (relinked, "base"))
@@ -159,7 +163,7 @@ def test_shuffled_image_agrees_with_a_real_relink(kernel, vmlinux, symbols, tmp_
             done += count
         return image
 
-    names = re.findall(r"\.long\t\S+\t/\* \S(\S+) \*/", (tmp_path / "kallsyms.S").read_text())
+    names = re.findall(r"\.long\t\S+\t/\* \S(\S+) \*/", (link_folder / "kallsyms.S").read_text())
     left, right = comparable(ours), comparable(theirs)
     differing = [
         hex(symbols["_text"] + at) for at in range(0, len(left), 64) if left[at : at + 64] != right[at : at + 64]

@@ -6,7 +6,12 @@ import subprocess
 import pytest
 
 from link import Link, PlanError, Ref
+from plan_format import PlanFormat
+from support import TOP
+from support.headers import assert_facts
+from tables import Key
 
+LOADER = TOP / "hv/kaslr-loader"
 SCRIPT = """SECTIONS {
     . = 0xffffffff81000000;
     .text : AT(0x1000000) { *(.text) }
@@ -51,3 +56,17 @@ def test_refusal_names_the_place(tmp_path, source, cause):
     with pytest.raises(PlanError, match=cause) as refusal:
         link(tmp_path, source)
     assert "a.o" in str(refusal.value)
+
+
+def test_planner_reads_the_loaders_headers_as_the_compiler_does():
+    form = PlanFormat(LOADER)
+    macros = "KASLR_MAX_UNITS", "PLAN_VERSION", "PLAN_REF_GAP", "PLAN_REF_RELATIVE", "PLAN_REF_UNIT_SHIFT"
+    table = form.pack("plan_table", key=3, row_size=2, position=1)
+    facts = {macro: form.number(macro) for macro in macros} | {key: form.key(key) for key in Key}
+    facts |= {"sizeof(struct plan_table)": len(table), "offsetof(struct plan_table, key)": table.index(3)}
+    assert_facts(facts, LOADER / "plan.h")
+
+
+def test_field_that_the_planner_does_not_know_fails_the_build():
+    with pytest.raises(PlanError, match="struct plan_table differ in key"):
+        PlanFormat(LOADER).pack("plan_table", position=1, row_size=2)

@@ -9,12 +9,14 @@ import subprocess
 
 import pytest
 
-import images
-from probing import STOCK_TEXT, address_of, audit
-from xenveil import XenveilError, compression, kernel_file
-from xenveil.kallsyms import Kallsyms
-from xenveil_lab import BUILD, Guest, Kernel
-from xenveil_lab.common import TOP
+from support import BUILD, TOP, images
+from support.probing import STOCK_TEXT, address_of, audit
+from xenveil import XenveilError
+from xenveil.kernel import compression, kernel_file
+from xenveil.kernel.kallsyms import Kallsyms
+from xenveil_lab import Guest, Kernel
+
+pytestmark = pytest.mark.qemu
 
 VMLINUZ = BUILD / "guest/vmlinuz"
 DEBIAN = BUILD / "lab/debian-6.1/vmlinuz"
@@ -111,7 +113,7 @@ def bomb(name, payload, megabytes, claimed_size=None):
 
 
 def padded(image, size):
-    """Junk between the stream and its size, so that the ratio looks harmless."""
+    """Puts junk between the compressed stream and its size field, so that the ratio looks harmless."""
     grown = bytearray(image[:-4] + bytes(size) + image[-4:])
     struct.pack_into("<I", grown, 0x24C, struct.unpack_from("<I", image, 0x24C)[0] + size)
     return grown
@@ -143,7 +145,7 @@ BAD_INPUTS = {
 
 
 def limits():
-    """Of CPU time, which a busy machine does not use up."""
+    """Limits the command's memory and CPU time. Unlike wall-clock time, CPU time does not run out on a busy machine."""
     resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
     resource.setrlimit(resource.RLIMIT_CPU, (3, 3))
 
@@ -183,7 +185,7 @@ def test_other_refusals(reference, tmp_path):
 
 
 def test_damaged_files_raise_only_our_error(tmp_path, long):
-    """The parsers that are written in Python, on a small made-up kernel."""
+    """Fuzzes the parsers that are written in Python, with a small made-up kernel."""
     loader = TOP / "hv/kaslr-loader"
     model = ["-I", loader, TOP / "tests/native/shuffle.c", *loader.glob("*.[cS]")]
     subprocess.run(["gcc", "-o", tmp_path / "model", *model], check=True)
@@ -210,6 +212,7 @@ def test_damaged_files_raise_only_our_error(tmp_path, long):
 
 
 @pytest.mark.long
+@pytest.mark.xen
 def test_outputs_boot_on_stock_xen(boot_host, reference, tmp_path):
     bzimage = images.randomize(VMLINUZ, tmp_path / "bzimage", "--seed", "c0ffee", "--format", "bzimage")
     assert_refuses(tmp_path, bzimage, "already randomized")

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""xenveil symbolize, held against what the guests themselves say. The tests build on each other, in order."""
+"""xenveil symbolize, held against what the guests themselves say."""
 
 import json
 import re
@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
-import images
-from probing import STOCK_TEXT, Probed
-from xenveil_lab import BUILD, Guest
+from support import BUILD, images
+from support.probing import STOCK_TEXT, Probed
+from xenveil_lab import Guest
+
+pytestmark = pytest.mark.xen
 
 NAME = "web 1.example"
 FUNCTIONS = ("vfs_read", "commit_creds", "tcp_sendmsg", "schedule")
@@ -28,10 +30,21 @@ def guest(host):
         yield running
 
 
-@pytest.fixture(scope="module")
-def boots():
-    """Each boot's addresses of FUNCTIONS, five bytes in, as a log."""
-    return []
+@pytest.fixture(scope="module", autouse=True)
+def boots(guest):
+    """Crashes the guest, which boots again.
+
+    Returns a log for each boot, with an address five bytes into each function.
+    """
+    first = log_of(guest)
+    guest.run("(sleep 0.5; echo c >/proc/sysrq-trigger) &")
+    guest.wait_for_next_boot()
+    return first, log_of(guest)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def panic(guest, boots):
+    return re.search(r"(?s)Kernel panic.*Kernel Offset:.*?\n", guest.console())[0]
 
 
 def log_of(guest):
@@ -51,24 +64,23 @@ def assert_resolved(places, boot=0):
 
 
 def test_running_guest(host, guest, boots):
-    boots.append(log_of(guest))
     assert_resolved(symbolize(host, boots[-1], guest.domid))
     fgkaslr = guest.layers()["fgkaslr"]
     assert (fgkaslr["requested"], fgkaslr["active"], fgkaslr["order_bits"]) == (True, True, 256)
 
 
 def test_seed_is_only_in_root_only_records(host, guest):
-    seed = json.loads(host.run("cat /var/lib/xen/*.xenveil-layout"))["seed"]
+    seed = json.loads(host.run(f"cat /var/lib/xen/userdata-d.{guest.domid}.*.xenveil-layout"))["seed"]
     public = host.run(
         "xl list -l; xenstore-ls; xl dmesg; xenveil status; xenveil status --json; cat /var/log/xen/*.log"
     )
     assert seed[:16] not in public + guest.console()
-    assert host.run("stat -c %a:%u /var/lib/xenveil/layouts /var/lib/xenveil/layouts/*") == "700:0\n600:0\n"
+    assert host.run("stat -c %a:%u /var/lib/xenveil/layouts /var/lib/xenveil/layouts/web*") == "700:0\n600:0\n"
 
 
 @pytest.mark.long
 def test_xens_dumps_of_a_running_guest(host, guest):
-    """The key v shows the VMCB of each guest that is not PV, and 0 the registers of dom0."""
+    """Xen's debug key 'v' dumps the VMCB of each guest that is not PV, and the key '0' dumps dom0's registers."""
     host.run("xl dmesg -c >/dev/null; xl debug-keys v0; until xl dmesg | grep -q 'Guest stack'; do usleep 100000; done")
     log = host.run("xl dmesg")
     host.put("log", log.encode())
@@ -80,24 +92,16 @@ def test_xens_dumps_of_a_running_guest(host, guest):
 
 
 @pytest.mark.long
+def test_earlier_boot_is_found_in_dom0(host, boots):
+    assert_resolved(symbolize(host, boots[0], f"--boot -1 '{NAME}'"), -1)
+
+
+@pytest.mark.long
 def test_after_migration(host, guest, boots):
     host.run(f"xl migrate -s '' {guest.domid} 'xl migrate-receive' 2>&1")
     guest.find()
     assert_resolved(symbolize(host, boots[-1]))
-    assert host.run("cd /var/lib/xenveil/layouts; wc -l web*").split() == ["2", "web%201%2Eexample.jsonl"]
-
-
-def test_after_a_crash_and_a_reboot(host, guest, boots):
-    guest.run("(sleep 0.5; echo c >/proc/sysrq-trigger) &")
-    guest.wait_for_next_boot()
-    boots.append(log_of(guest))
-    assert boots[1] != boots[0]
-    assert_resolved(symbolize(host, boots[0], f"--boot -1 '{NAME}'"), -1)
-    assert_resolved(symbolize(host, boots[1]))
-
-    # The panic's own words say which boot it was.
-    (offset,) = re.findall("Kernel Offset: .*", guest.console())
-    assert_resolved(symbolize(host, f"{boots[0]}{offset}\n"), -1)
+    assert host.run("cd /var/lib/xenveil/layouts; wc -l web*").split() == ["3", "web%201%2Eexample.jsonl"]
 
 
 @pytest.mark.long
@@ -109,7 +113,10 @@ def test_distribution_kernel_after_it_is_gone(host, kernel):
 
 
 def start_of_code(host, guest):
-    """As a log. The first function is never shuffled, so the guest need not run."""
+    """Returns a log with the address of the kernel's first function.
+
+    That is never shuffled, so the guest need not run.
+    """
     record = json.loads(host.run(f"cat /var/lib/xen/userdata-d.{guest.domid}.*.xenveil-layout"))
     return f"{STOCK_TEXT + record['virtual_offset']:x}\n"
 
@@ -138,7 +145,7 @@ def test_guest_that_xl_has_renamed_after_its_crash_is_found(host):
 
 def test_full_disk_costs_only_the_history(host, long):
     folder, crowded = "/var/lib/xenveil", Guest(host, "crowded", kaslr="base")
-    earlier = host.run(f"sed 's/before/crowded/' {folder}/layouts/before.jsonl")
+    earlier = host.run(f"head -n 1 {folder}/layouts/web* | sed 's/{NAME}/crowded/'")
     host.run(f"mount -t tmpfs -o size=16k full {folder}; mkdir {folder}/layouts")
     try:
         host.put(f"{folder}/layouts/crowded.jsonl", earlier.encode())
@@ -167,7 +174,7 @@ def test_history_is_bounded(host):
 
 
 class TestOnAnotherMachine:
-    """With a copy of the history, and the build's debug information."""
+    """symbolize runs outside dom0, with a copy of the history of layouts and the build's debug information."""
 
     @pytest.fixture(scope="class")
     def warning(self, guest):
@@ -187,6 +194,17 @@ class TestOnAnotherMachine:
 
         return run
 
+    def test_after_a_crash_and_a_reboot(self, run, boots, panic):
+        def places(log, *options):
+            return json.loads(run(log, "--json", *options).stdout)["places"]
+
+        assert boots[1] != boots[0]
+        assert_resolved(places(boots[0], "--boot", "-1"), -1)
+        assert_resolved(places(boots[1]))
+        # The kernel's offset in the panic's message says which boot it was.
+        (offset,) = re.findall("Kernel Offset: .*", panic)
+        assert_resolved(places(f"{boots[0]}{offset}\n"), -1)
+
     def test_files_and_lines(self, run, warning, boots):
         text = run(warning + boots[-1]).stdout
         assert re.search(r"^RIP: 0010:refcount_warn_saturate\+0x\w+/0x\w+ \(lib/refcount.c:\d+\)$", text, re.M)
@@ -195,8 +213,7 @@ class TestOnAnotherMachine:
         assert re.search(r"^ffffffff\w{8} \(vfs_read\+0x5/0x\w+ at fs/read_write.c:\d+\)$", text, re.M)
         assert re.sub(r" \([^()]*(:\d+|/0x\w+)\)", "", text) == warning + boots[-1]
 
-    def test_every_core_frame_of_a_real_panic_has_its_line(self, run, guest):
-        panic = re.search(r"(?s)Kernel panic.*Kernel Offset:.*?\n", guest.console())[0]
+    def test_every_core_frame_of_a_real_panic_has_its_line(self, run, panic):
         frames = re.findall(r"(?m)[\w.]+\+0x\w+/0x\w+$", panic)
         report = json.loads(run(panic, "--json").stdout)
         assert [place["text"] for place in report["places"] if place["line"] and "+" in place["text"]] == frames

@@ -5,9 +5,11 @@ import json
 
 import pytest
 
-import images
-from probing import STOCK_TEXT, address_of, assert_healthy, assert_refused, audit, linked_address, run_workload
+from support import tiny_kernels
+from support.probing import STOCK_TEXT, address_of, assert_healthy, assert_refused, audit, linked_address, run_workload
 from xenveil_lab import HvmGuest
+
+pytestmark = pytest.mark.xen
 
 FUNCTIONS = ("vfs_read", "vfs_write", "commit_creds", "tcp_sendmsg", "do_exit", "kfree", "ip_rcv", "do_sys_open")
 REQUIRE = "xenveil.require=kaslr,fgkaslr,diversity,lazarus,flare,adelie"
@@ -16,9 +18,9 @@ QEMU_ARGUMENTS = "tr '\\0' ' ' </proc/$(xenstore-read /local/domain/{}/image/dev
 
 @pytest.fixture(scope="module")
 def host(boot_host, tmp_path_factory):
-    truncated = tmp_path_factory.mktemp("images") / "truncated"
-    truncated.write_bytes(images.our_kernel()[:1_000_000])
-    with boot_host("amd", hvm=True, kernels=("xenveil", "debian-6.1"), files={"/lab/truncated": truncated}) as running:
+    # They are as large in memory as a real kernel, but take no time to unpack.
+    tiny = tiny_kernels.write(tmp_path_factory.mktemp("tiny"), bss_size=26 << 20)
+    with boot_host("amd", kernels=("xenveil", "debian-6.1"), files={"/lab/tiny": tiny}) as running:
         yield running
 
 
@@ -26,7 +28,8 @@ def order_of(guest):
     return sorted(FUNCTIONS, key=guest.symbols(*FUNCTIONS).get)
 
 
-LINKED_ORDER = sorted(FUNCTIONS, key=linked_address)
+def linked_order():
+    return sorted(FUNCTIONS, key=linked_address)
 
 
 @pytest.mark.parametrize(
@@ -38,19 +41,20 @@ LINKED_ORDER = sorted(FUNCTIONS, key=linked_address)
         ({"args": "xenveil.require=khide"}, "does not give it", "khide = 1"),
         ({"args": "nokaslr"}, '"nokaslr"', "remove that word"),
         ({"memory": 19}, "no room", "raise memory="),
-        ({"memory": 40}, "no room", "raise memory="),
+        ({"memory": 40, "kernel": "/lab/xenveil"}, "no room", "raise memory="),
         ({"kernel": "/lab/none"}, "kernel cannot be read", "check kernel="),
         ({"ramdisk": "/lab/none"}, "ramdisk cannot be read", "check ramdisk="),
-        ({"kernel": "/lab/truncated"}, "truncated", "copy or install it again"),
-        ({"kernel": "/lab/debian-6.1"}, "no shuffle plan", 'use "base"'),
+        ({"kernel": "/lab/tiny/truncated"}, "truncated", "copy or install it again"),
+        ({"kernel": "/lab/tiny/distribution"}, "no shuffle plan", 'use "base"'),
         ({"khide": 1}, "AMD", "kaslr still works"),
     ],
     ids=lambda value: json.dumps(value) if isinstance(value, dict) else "",
 )
-def test_refusal_names_cause_and_remedy_and_check_foretells_it(host, long, settings, cause, remedy):
-    assert_refused(HvmGuest(host, "refused", kaslr="function", **settings), cause, remedy)
-    if long:
-        assert host.attempt("xenveil check refused.cfg").status == 1
+def test_refusal_names_cause_and_remedy_and_check_foretells_it(host, settings, cause, remedy):
+    settings = {"kaslr": "function", "kernel": "/lab/tiny/ours", **settings}
+    assert_refused(HvmGuest(host, "refused", **settings), cause, remedy)
+    checked = host.attempt("xenveil check refused.cfg")
+    assert (checked.status, "Traceback" in checked.output) == (1, False), checked.output
 
 
 def test_without_a_key_the_kernel_still_has_to_give_what_is_required(host):
@@ -61,7 +65,7 @@ def test_without_a_key_the_kernel_still_has_to_give_what_is_required(host):
 def test_without_a_key_qemu_boots_the_linked_order(host):
     with HvmGuest(host, "control", args="xenveil.require=kaslr") as guest:
         assert audit(guest)["failed"] == []
-        assert order_of(guest) == LINKED_ORDER
+        assert order_of(guest) == linked_order()
         assert "-kernel /lab/xenveil" in host.run(QEMU_ARGUMENTS.format(guest.domid))
         assert audit(guest, "--expect fgkaslr")["failed"] == ["fgkaslr"]
 
@@ -97,8 +101,9 @@ class TestShuffledGuest:
         assert "xenfv" in arguments
         assert not any(word in arguments for word in ("-kernel", "-initrd", "-append", "xenveil"))
         public = host.run("xl list -l; xenstore-ls; xl dmesg; cat /var/log/xen/*.log") + guest.run("dmesg")
+        private = host.run("cat /var/lib/xen/*.xenveil-layout") + guest.run("grep -m 1 -w _stext /proc/kallsyms")
         for secret in f"{text:x}", f" {text - STOCK_TEXT}", record["seed"]:
-            assert secret not in public
+            assert (secret in private, secret in public) == (True, False)
         assert host.run("stat -c %a:%u /var/lib/xen/*.xenveil-layout") == "600:0\n"
 
     @pytest.mark.long
@@ -114,19 +119,18 @@ class TestShuffledGuest:
         first = order_of(guest)
         guest.run("(sleep 0.5; reboot -f) &")
         guest.wait_for_next_boot()
-        assert LINKED_ORDER != first != order_of(guest) != LINKED_ORDER
+        assert linked_order() != first != order_of(guest) != linked_order()
 
 
 @pytest.mark.long
 class TestWithBaseAlone:
-    @pytest.fixture(scope="class")
-    def guest(self, host, long):
-        # Populate-on-demand makes the boot several times slower here.
-        with HvmGuest(host, "reset", kaslr="base", maxmem=224 if long else 160, on_reboot="soft-reset") as running:
+    @pytest.fixture
+    def guest(self, host):
+        with HvmGuest(host, "reset", kaslr="base", maxmem=224, on_reboot="soft-reset") as running:
             yield running
 
     def test_control_keeps_the_linked_order(self, guest):
-        assert order_of(guest) == LINKED_ORDER
+        assert order_of(guest) == linked_order()
         assert audit(guest, "--expect kaslr,fgkaslr")["failed"] == ["fgkaslr"]
 
     def test_soft_reset_is_refused_and_leaves_no_domain(self, host, guest):
@@ -146,7 +150,7 @@ def test_debians_kernel_gets_a_base_beside_a_display(host):
 
 @pytest.mark.long
 def test_kernel_runs_above_the_pci_hole(host):
-    """The hole leaves 256 MiB below it, and memmap= too little of that."""
+    """The PCI hole leaves 256 MiB of RAM below it, and memmap= reserves so much of that that the kernel cannot fit."""
     args = "memmap=224M$32M swiotlb=noforce"
     with HvmGuest(host, "high", args=args, kaslr="function", memory=400, mmio_hole=3840) as guest:
         assert int(guest.run("grep 'Kernel code' /proc/iomem").split("-")[0], 16) >= 1 << 32

@@ -1,17 +1,22 @@
 # SPDX-License-Identifier: MIT
-"""Our libxl takes the place of Debian's, so it must look for hvmloader, QEMU and the firmware where that does."""
+"""Our libxl replaces Debian's, so it must look for hvmloader, QEMU and the firmware in the same places."""
 
 import re
 
-from xenveil_lab import BUILD
+import pytest
+
+from support import BUILD, XEN_SERIES
+
+pytestmark = pytest.mark.xen
 
 
 def paths_in(root):
-    library = (BUILD / root / "usr/lib/x86_64-linux-gnu/libxenlight.so.4.17").read_bytes()
+    library = (BUILD / root / f"usr/lib/x86_64-linux-gnu/libxenlight.so.{XEN_SERIES}").read_bytes()
     return set(re.findall(rb"(?<=\0)/usr/[!-~]+", library))
 
 
 def test_libxl_has_debians_paths():
     debians = paths_in("lab/stock-xen")
-    assert {b"/usr/lib/xen-4.17/boot", b"/usr/libexec/xen-qemu-system-i386", b"/usr/share/ovmf/OVMF.fd"} <= debians
+    boot = f"/usr/lib/xen-{XEN_SERIES}/boot".encode()
+    assert {boot, b"/usr/libexec/xen-qemu-system-i386", b"/usr/share/ovmf/OVMF.fd"} <= debians
     assert paths_in("xen") == debians

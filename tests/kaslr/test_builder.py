@@ -1,14 +1,16 @@
 # SPDX-License-Identifier: MIT
 """What the domain builder takes, what it refuses, and what it keeps secret."""
 
+import gzip
 import json
 
 import pytest
 
-import images
-import not_kernels
-from probing import STOCK_TEXT, address_of, assert_healthy, assert_refused, audit, run_workload
-from xenveil_lab import BUILD, Guest, Kernel
+from support import BUILD, XEN_SERIES, images, not_kernels
+from support.probing import STOCK_TEXT, address_of, assert_healthy, assert_refused, audit, run_workload
+from xenveil_lab import Guest, Kernel
+
+pytestmark = pytest.mark.xen
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +28,7 @@ def host(boot_host, tmp_path_factory):
         "bomb": images.repack(kernel, b"\0" * 4096, claimed_size=1 << 31),
         "wild-relocation": images.repack(kernel, payload + b"\x00\x00\x00\xbf"),
         "scrambled": kernel[:100_000] + kernel[100_000:-200_000][::-1] + kernel[-200_000:],
+        "inflating-ramdisk": gzip.compress(bytes(100 << 20), 1),
         "text": b"not a kernel\n" * 100,
         "lying-bomb": images.repack(kernel, payload[:64] + bytes(400 << 20), "zstd", claimed_size=1 << 20),
         "newer-plan": images.repack(kernel, images.with_plan_word(payload, 0, 2)),
@@ -38,7 +41,7 @@ def host(boot_host, tmp_path_factory):
         (folder / name).write_bytes(data)
     not_kernels.write(folder)
     images.randomize(BUILD / "guest/vmlinuz", folder / "randomized")
-    files = {"/lab/images": folder, "/lab/debian-xl": BUILD / "lab/stock-xen/usr/lib/xen-4.17/bin/xl"}
+    files = {"/lab/images": folder, "/lab/debian-xl": BUILD / f"lab/stock-xen/usr/lib/xen-{XEN_SERIES}/bin/xl"}
     with boot_host("amd", files=files) as running:
         yield running
 
@@ -57,6 +60,7 @@ def host(boot_host, tmp_path_factory):
         ({"khide": 1}, "AMD", "kaslr still works"),
         ({"args": "nokaslr"}, '"nokaslr"', "remove that word"),
         ({"memory": 32}, "no room", "raise memory="),
+        ({"memory": 96, "ramdisk": "images/inflating-ramdisk"}, "no room", "raise memory="),
         ({"kernel": "images/truncated"}, "truncated", "copy or install it again"),
         ({"kernel": "images/truncated-elf"}, "truncated", "copy or install it again"),
         ({"kernel": "images/no-relocations"}, "no relocations", "CONFIG_RANDOMIZE_BASE=y"),
@@ -118,7 +122,7 @@ def test_guest_that_lacks_nothing_is_built(host, settings):
 
 
 def test_boot_menus_requirement_counts(host):
-    """A boot loader is any program that prints what it has chosen."""
+    """xl takes any program for a boot loader if it writes out its choice, so a script stands in for a boot menu."""
     script = """#!/bin/sh
         for each; do case $each in --output=*) output=${each#*=} ;; esac; done
         cp /lab/images/debian /tmp/chosen
@@ -138,12 +142,13 @@ def test_every_compression_is_randomized(host, compression, long):
             assert address_of(guest, "_stext") != STOCK_TEXT
     else:
         assert guest.create("-p").status == 0
-        assert guest.layers()["kaslr"]["active"]
+        record = json.loads(host.run(f"cat /var/lib/xen/userdata-d.{guest.domid}.*.xenveil-layout"))
         guest.destroy()
+        assert (record["mode"], record["virtual_offset"] > 0) == ("base", True)
 
 
 def test_client_built_against_stock_libxl_can_ask(host):
-    """As libvirt does: Debian's own xl, on our libraries."""
+    """Debian's own xl runs on our libraries, and passes the setting in the way that libvirt does."""
     guest = Guest(host, "extra", device_model_args=["xenveil.kaslr=base"])
     host.put("extra.cfg", guest.config().encode())
     host.run("./debian-xl create -p extra.cfg")
@@ -179,7 +184,7 @@ def test_name_is_no_path_to_the_layout_history(host):
     name = '../a/"b'
     config = f"name = '{name}'\ntype = 'pvh'\nkernel = 'vmlinuz'\nmemory = 96\nkaslr = 'base'\n"
     host.put("slash.cfg", config.encode())
-    # Without xl's monitor, which takes the name for its log's path and fails, on stock Xen too.
+    # -e leaves out xl's monitor, which would use the name in its log's path and fail, as it does on stock Xen.
     host.run("xl create -q -e -p slash.cfg")
     (domain,) = json.loads(host.run(f"xenveil status --json '{name}'"))["domains"]
     host.run(f"xl destroy {domain['id']}")
@@ -210,15 +215,18 @@ class TestRandomizedGuest:
         kaslr = guest.layers()["kaslr"]
         assert (kaslr["requested"], kaslr["active"], kaslr["mode"]) == (True, True, "base")
         assert 8.8 <= kaslr["virtual_bits"] <= 9
-        # What 160 MiB leave between the ramdisk and the kernel's own size.
+        # The bits come from the places that 160 MiB leave for the kernel, given its own size and the ramdisk's.
         assert 5.5 <= kaslr["physical_bits"] <= 6.1
 
     def test_layout_is_only_in_a_root_only_record(self, host, guest):
         text = address_of(guest, "_stext")
         public = host.run("xl list -l; xenstore-ls; xl dmesg; xenveil status --json; cat /var/log/xen/*.log")
         public += guest.console() + guest.run("dmesg; cat /proc/cmdline")
-        for secret in f"{text:x}", f"{text - STOCK_TEXT:#x} ", f" {text - STOCK_TEXT}":
-            assert secret not in public
+        secrets = f"{text:x}", f"{text - STOCK_TEXT:#x} ", f" {text - STOCK_TEXT}"
+        assert [secret for secret in secrets if secret in public] == []
+        # The control: the same search finds the layout where root may see it.
+        private = host.run("cat /var/lib/xen/*.xenveil-layout") + guest.run("grep -m 1 -w _stext /proc/kallsyms")
+        assert [secret in private for secret in secrets] == [True, False, True]
         assert host.run("stat -c %a:%u /var/lib/xen/*.xenveil-layout") == "600:0\n"
 
     def test_hotplug_and_ballooning_work(self, guest):

@@ -5,8 +5,10 @@ import re
 
 import pytest
 
-from probing import STOCK_TEXT, layout_of, make_disk
+from support.probing import STOCK_TEXT, layout_of, make_disk
 from xenveil_lab import Guest
+
+pytestmark = pytest.mark.xen
 
 KERNELS = ("debian-6.1", "debian-6.12")
 DISK = ["/lab/disk.img,raw,xvda,rw"]
@@ -22,7 +24,7 @@ def host(request, boot_host, tmp_path_factory):
 
 
 def assert_random(layout):
-    """No draw of these can come out as the fixed value, or only once in many thousands."""
+    """A random layout has none of the fixed addresses, except by a chance of one in many thousands."""
     assert layout.text != STOCK_TEXT
     assert layout.physical != 0x1000000
     assert layout.direct_map != 0xFFFF888000000000

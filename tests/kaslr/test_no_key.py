@@ -3,10 +3,10 @@
 
 import pytest
 
-from probing import STOCK_TEXT, layout_of
+from support.probing import STOCK_TEXT, layout_of
 from xenveil_lab import Guest
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.xen, pytest.mark.long]
 
 KERNELS = ("debian-6.1", "debian-6.12")
 

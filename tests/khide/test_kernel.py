@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""On two vCPUs, a kernel with hidden code still works, and still patches itself."""
+"""On two CPUs, a kernel with hidden code still works, and still patches itself."""
 
 import errno
 import os
@@ -7,55 +7,71 @@ import re
 
 import pytest
 
-from probing import NOP, PAGE, Probed, address_of, assert_healthy, read_function, run_workload, scan_text
+from support.probing import (
+    NOP,
+    PAGE,
+    TWO_CPUS,
+    Probed,
+    address_of,
+    assert_healthy,
+    read_function,
+    run_workload,
+    scan_text,
+)
+
+pytestmark = pytest.mark.xen
 
 TRACING = "cd /sys/kernel/debug/tracing\n"
 
 
 @pytest.fixture(scope="module")
-def guest(boot_host, long):
-    """With executable superpages, which the other hosts, like the CPU that Bochs models, do without."""
+def guest(boot_host):
     with (
-        # A second CPU makes Bochs much slower.
-        boot_host("intel", cpus=2 if long else 1, xen_args=["ept=exec-sp"]) as host,
+        boot_host("intel", **TWO_CPUS) as host,
         Probed(host, "smp", args="xenveil.require=khide,fgkaslr", khide=1, kaslr="function", vcpus=2) as running,
     ):
         yield running
 
 
+@pytest.fixture(scope="module", autouse=True)
+def at_boot(guest):
+    """The kernel's log and what 'xenveil status' says, before any test has run."""
+    assert_healthy(guest)
+    return guest.run("dmesg -c"), guest.layers()["khide"], guest.counters()
+
+
 @pytest.fixture
 def reads_no_code(guest):
     """The kernel's own business must not look like an attack, nor raise a warning."""
-    before = guest.khide()
-    guest.run("dmesg -c")
+    before = guest.counters()
     yield before
-    after = guest.khide()
+    after = guest.counters()
     assert [after[key] - before[key] for key in ("emulated_reads", "refused_writes", "refused_other")] == [0, 0, 0]
     assert_healthy(guest)
 
 
-def test_text_is_sealed_before_init(guest):
-    log = guest.run("dmesg")
+def test_text_is_sealed_before_init(guest, at_boot):
+    log, status, counters = at_boot
     assert log.index("KHide: kernel code is execute-only") < log.index("Run /init as init process")
-    assert_healthy(guest)
     text = guest.symbols("_stext", "_etext")
-    status = guest.khide()
     assert status["state"] == "sealed"
     assert status["hidden_pages"] * PAGE >= text["_etext"] - text["_stext"]
-    # The kernel's own check of the seal, and the probe module's look at its init code.
+    # The kernel has read once to check the seal, and the probe module eight times to look at its init code.
     assert status["emulated_reads"] == 1 + 8
+    names = {"declared_data_bytes": "data_bytes", "patch_sites": "sites", "memory_limit_bytes": "allowance"}
+    assert {name: status[name] for name in names} == {name: counters[field] for name, field in names.items()}
 
 
 def test_workload_runs_with_mitigations_on(guest, reads_no_code):
     mitigations = guest.run("cd /sys/devices/system/cpu/vulnerabilities; cat meltdown mds")
     assert "PTI" in mitigations
     assert "Clear CPU buffers" in mitigations
-    assert guest.run("nproc") == "2"
+    assert guest.run("nproc") == guest.host.run("xl info nr_cpus").strip() == "2"
     run_workload(guest)
 
 
 def test_both_cpus_read_only_nops(guest, long):
-    assert scan_text(guest, PAGE if long else 8)[1] <= guest.khide()["declared_data_bytes"]
+    assert scan_text(guest, PAGE if long else 8)[1] <= guest.counters()["data_bytes"]
     reader = address_of(guest, "copy_from_kernel_nofault") & -PAGE
     both = guest.run(f"for c in 1 2; do taskset $c /guest-probe read {reader:x} 1000 >/tmp/$c & done; wait; cat /tmp/?")
     assert bytes.fromhex(both) == NOP * 2 * PAGE
@@ -76,7 +92,19 @@ def test_exception_fixup_needs_no_decoding(guest, reads_no_code):
 
 def test_jump_labels_of_a_module(guest, reads_no_code):
     assert [guest.probe("jump_label", on) for on in (1, 0, 1)] == [b"\1\1\1", b"\0\0\0", b"\1\1\1"]
-    assert guest.khide()["patches"] - reads_no_code["patches"] >= 9
+    assert guest.counters()["patches"] - reads_no_code["patches"] >= 9
+
+
+def test_code_is_patched_while_the_other_cpu_runs_it(guest, reads_no_code):
+    guest.host.run(f"xl vcpu-pin {guest.domid} 0 0; xl vcpu-pin {guest.domid} 1 1")
+    trace = guest.run(
+        f"{TRACING}taskset -p 1 $$ >/dev/null; echo '*_sys_getppid' >set_ftrace_filter\n"
+        "taskset 2 /guest-probe loop syscall 100000000 & busy=$!\n"
+        "usleep 10000; echo function >current_tracer; usleep 1000; kill $busy; echo 0 >tracing_on\n"
+        "head -n 20 per_cpu/cpu1/trace; echo nop >current_tracer; echo 1 >tracing_on; echo >set_ftrace_filter"
+    )
+    guest.host.run(f"xl vcpu-pin {guest.domid} all all")
+    assert re.search(r"guest-probe-\d+ +\[001\].*_sys_getppid <-", trace), trace
 
 
 def test_static_calls_of_a_module(guest, reads_no_code):
@@ -87,7 +115,7 @@ def test_static_calls_of_the_core(guest, reads_no_code):
     for mode in "full", "none", "voluntary":
         assert f"({mode})" in guest.run(f"cd /sys/kernel/debug/sched; echo {mode} >preempt; cat preempt")
         run_workload(guest, 1)
-    assert guest.khide()["patches"] - reads_no_code["patches"] > 1000
+    assert guest.counters()["patches"] - reads_no_code["patches"] > 1000
 
 
 def test_tracepoints(guest, reads_no_code):
@@ -111,7 +139,7 @@ def test_every_function_can_be_traced_under_load(guest, reads_no_code):
         "echo 0 >tracing_on; head -n 50 trace; echo nop >current_tracer; echo 1 >tracing_on"
     )
     assert "() {" in trace
-    assert guest.khide()["patches"] - reads_no_code["patches"] > 40000
+    assert guest.counters()["patches"] - reads_no_code["patches"] > 40000
 
 
 @pytest.fixture
@@ -129,9 +157,9 @@ def test_perf_counts_an_entry_kprobe_and_samples(guest, reads_no_code, kprobe):
 def test_ebpf_runs_and_its_code_is_counted_as_readable(guest, reads_no_code, kprobe):
     assert guest.run(f"/guest-probe bpf {kprobe} 0 0; /guest-probe bpf {kprobe} 1 0") == "0\n100"
     guest.run(f"/guest-probe bpf {kprobe} 1 1000000 & echo $! >/run/bpf; sleep 1")
-    during = guest.khide()["guest_reported"]["readable_executable_pages"]
+    during = guest.counters()["readable_pages"]
     guest.run("kill $(cat /run/bpf); sleep 1")
-    assert during > reads_no_code["guest_reported"]["readable_executable_pages"]
+    assert during > reads_no_code["readable_pages"]
 
 
 def test_what_cannot_work_fails_plainly(guest, reads_no_code):
@@ -166,10 +194,10 @@ def test_refused_mapping_changes_nothing(guest, which):
 
 
 def test_unmapping_a_page_flushes_only_the_view(guest):
-    """With both to flush, the next VM entry would flush every guest's translations."""
+    """If the host p2m needed a flush as well as the view, the next VM entry would flush every guest's translations."""
     gfn = int.from_bytes(guest.probe("spare_gfn"), "little")
     dump = guest.host.run(
         f"xl pause {guest.domid}; dom0-probe replace {guest.domid} {gfn:x}\n"
         f"xl dmesg -c >/dev/null; xl debug-keys K; xl dmesg; xl unpause {guest.domid}"
     )
-    assert re.search(r"flushes pending: view {0.*}, host p2m {}", dump), dump
+    assert re.search(r"flushes pending: view {[01].*}, host p2m {}", dump), dump

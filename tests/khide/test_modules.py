@@ -12,9 +12,12 @@ import subprocess
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from probing import NOP, PAGE, PROBES, Probed, assert_healthy, make_disk, read_function
-from xenveil_lab import BUILD, Kernel, make_initrd
+from support import BUILD
+from support.probing import NOP, PAGE, PROBES, Probed, assert_healthy, make_disk, read_function
+from xenveil_lab import Kernel, make_initrd
 from xenveil_lab.initrd import DISK_DRIVERS
+
+pytestmark = pytest.mark.xen
 
 SAMPLE = 64
 # A patched instruction may have its opcode outside the sample.
@@ -23,7 +26,7 @@ MEMORY_MB = 128
 PACKED = ("e1000", "tun")
 # Opcodes that the kernel patches without a relocation or an alternative: jumps, NOPs, LOCK, runtime constants.
 PATCHED_BYTES = set(b"\xe8\xe9\xeb\x1f\x90\xf0\xcd\xc1")
-# LAZARUS writes its jumps there at boot.
+# Samples avoid this padding, because LAZARUS writes its jumps into it at boot.
 ROOM_FOR_JUMP = b"\xcc" * 5
 
 
@@ -70,13 +73,13 @@ def samples_of(path, count):
 
 
 def packed(name):
-    """As kbuild packs it."""
+    """Returns the module compressed with xz, in the form that kbuild writes."""
     return lzma.compress(module(name).read_bytes(), check=lzma.CHECK_CRC32, preset=0)
 
 
 @pytest.fixture(scope="module")
 def samples():
-    """Of the packed files too, since whoever reads those can unpack them."""
+    """Samples of the kernel's and the modules' code, and of compressed modules, which a reader could unpack."""
     names = ("fuse", "overlay", "bridge", *PACKED)
     modules = [sample for name in names for sample in samples_of(module(name), 20)]
     files = [packed(name)[start : start + SAMPLE] for name in PACKED for start in range(1024, 5 * PAGE, PAGE)]
@@ -95,7 +98,7 @@ def host(boot_host, tmp_path_factory, samples):
     files = {"/lab/disk.img": make_disk(folder / "disk.img", folder / "root")}
     extras = [PROBES / "guest-probe", PROBES / "probe.ko", folder / "samples", module("fuse")]
     initrd = make_initrd(folder / "initrd", Kernel().drivers(*DISK_DRIVERS), extras)
-    subprocess.run(["zstd", "-q", "-19", initrd], check=True)
+    subprocess.run(["zstd", "-q", "-3", initrd], check=True)
     with boot_host("intel", files={**files, "/lab/initrd.zst": folder / "initrd.zst"}) as running:
         yield running
 
@@ -106,10 +109,10 @@ def start(host, **settings):
 
 
 def search(guest):
-    """One module comes from a compressed initramfs, which switch_root would delete, and one from a disk.
+    """Loads modules in several ways, and returns the numbers of the samples that are then in the guest's memory.
 
-    A third fails to load at first, for want of the modules that it depends on. The kernel unpacks a fourth, and
-    insmod a fifth.
+    One module comes from a compressed initramfs, which switch_root would delete, and one from a disk. A third fails
+    to load at first, for want of the modules that it depends on. The kernel unpacks a fourth, and insmod a fifth.
     """
     guest.run("insmod /fuse.ko; rm /fuse.ko; mount -r /dev/xvda /mnt; insmod /mnt/overlay.ko")
     assert guest.attempt("/guest-probe insmod /mnt/bridge.ko").output.strip() == str(errno.ENOENT)
@@ -135,8 +138,13 @@ class TestHidden:
             yield running
             assert_healthy(running)
 
-    def test_no_sample_is_anywhere_in_memory(self, guest):
-        assert search(guest) == []
+    @pytest.fixture(scope="class", autouse=True)
+    def found(self, guest):
+        """The search also mounts the disk and loads the modules that the other tests use."""
+        return search(guest)
+
+    def test_no_sample_is_anywhere_in_memory(self, guest, found):
+        assert found == []
         assert read_function(guest, "fuse_dev_read.moving") == NOP * 64
 
     def test_hidden_module_works(self, guest):
@@ -146,8 +154,8 @@ class TestHidden:
     def test_loads_and_unloads_leave_nothing_behind(self, host, guest, long):
         def usage():
             guest.run("sleep 1")
-            status = guest.khide()
-            return status["hidden_pages"], status["memory_bytes"], int(host.run("dom0-probe free-pages 0"))
+            status = guest.counters()
+            return status["hidden_pages"], status["memory"], int(host.run("dom0-probe free-pages 0"))
 
         # The first rounds split superpages and fill Xen's small-object heap.
         cycle = "insmod /mnt/dummy.ko; rmmod dummy"
@@ -156,7 +164,7 @@ class TestHidden:
         guest.run("insmod /mnt/dummy.ko")
         sections = ELFFile(io.BytesIO(module("dummy").read_bytes())).iter_sections()
         assert sum(section["sh_size"] for section in sections if section.name.startswith(".text")) < PAGE
-        # A page that moves and one that stays. Its init code is gone already.
+        # The module has one page that moves and one that stays. Its init code is gone already.
         assert usage()[0] - before[0] == 2
         guest.run(f"rmmod dummy; for i in $(seq {200 if long else 5}); do {cycle}; done", 3600)
         assert usage() == before
@@ -166,9 +174,18 @@ class TestHidden:
 def test_module_beyond_the_allowance_is_not_loaded(host):
     with start(host, khide=1, khide_memory=20) as guest:
         assert guest.probe("fill", 3) == "ENOSPC"
-        before = guest.khide()["hidden_pages"]
+        before = guest.counters()["hidden_pages"]
         assert "No space left" in guest.attempt("insmod /fuse.ko").output
         assert "raise khide_memory" in guest.run("dmesg | grep 'not loading fuse'")
         assert guest.run("head -n 1 /proc/modules").startswith("probe ")
-        assert guest.khide()["hidden_pages"] == before
+        assert guest.counters()["hidden_pages"] == before
         assert_healthy(guest)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("args", "moved"), [("", False), ("memmap=4K$0x1100000", True)])
+def test_erasing_starts_before_any_copy_of_the_initrd_is_freed(host, args, moved):
+    """The builder puts the initrd at 16 MiB. With a hole in that memory, Linux moves it before its allocator starts."""
+    with Probed(host, "early", args=args, khide=1, kaslr="base") as guest:
+        log = guest.run("dmesg | grep -e RAMDISK -e 'heap free' -e 'zeroed from here'")
+        assert ("Move RAMDISK" in log, "heap free:on" in log, "zeroed from here" in log) == (moved, moved, not moved)

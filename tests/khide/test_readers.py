@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from probing import (
+from support.probing import (
     NOP,
     PAGE,
     PLAIN_FUNCTION,
@@ -18,13 +18,15 @@ from probing import (
     scan_text,
 )
 
+pytestmark = pytest.mark.xen
+
 CPU_READERS = ("load", "direct_map", "alias", "cross_into", "movs", "lods", "cmps", "sse", "avx", "gather")
 XEN_READERS = ("hypercall", "grant_copy", "mmio")
 
 
 @pytest.fixture(scope="module")
 def host(boot_host):
-    with boot_host("intel", xen_args=["guest_loglvl=all"]) as running:
+    with boot_host("intel") as running:
         yield running
 
 
@@ -71,10 +73,14 @@ def test_kcore_shows_a_function(guest, hidden):
 
 
 def test_kcore_shows_every_page(guest, hidden, long):
+    """Each read of hidden code costs an exit, so the quick suite reads only one page whole: the one with data in it."""
     pages, other_bytes, pages_with_code = scan_text(guest, PAGE if long else 16)
     if hidden:
-        assert other_bytes <= guest.khide()["declared_data_bytes"] <= PAGE
-        assert other_bytes == len("xenveil!") or not long
+        canary = address_of(guest, "khide_canary")
+        assert read_kernel(guest, canary & -PAGE, PAGE).replace(NOP, b"") == b"xenveil!"
+        # The canary's eight bytes start two bytes into its instruction.
+        assert other_bytes == sum((canary + 2 + n) % PAGE < (PAGE if long else 16) for n in range(8))
+        assert guest.counters()["data_bytes"] == len("xenveil!")
     else:
         assert pages_with_code > 0.95 * pages
 
@@ -85,7 +91,7 @@ def test_declared_data_reads_right(guest, hidden):
 
 
 def test_core_code_that_reads_its_own_page_carries_on(guest, hidden):
-    """/proc/kcore copies with this very function."""
+    """/proc/kcore copies with copy_from_kernel_nofault(), so that function reads its own page here."""
     assert (read_function(guest, "copy_from_kernel_nofault") == NOP * 64) == hidden
 
 
@@ -126,18 +132,18 @@ def test_page_table_walk(guest, hidden):
 
 
 def test_write(guest, hidden):
-    before = guest.khide().get("refused_writes")
+    before = guest.counters()["refused_writes"]
     assert guest.probe("write") == ("EFAULT" if hidden else bytes(8) + b"\xc3" * 56)
-    assert guest.khide().get("refused_writes") == (before + 1 if hidden else None)
+    assert guest.counters()["refused_writes"] == before + hidden
 
 
 def test_emulated_writes_fault_where_they_reach_the_page(guest, hidden):
-    """The numbers are the bytes that each leaves unwritten."""
+    """Each number is how many bytes that write leaves unwritten when the page is hidden."""
     writes = {"movs": 4, "movs down": 4, "ins": 4, "movs from MMIO": 4, "store across MMIO": 8, "stos across MMIO": 4}
-    before = guest.khide()["refused_writes"] if hidden else 0
+    before = guest.counters()["refused_writes"]
     undone = {name: guest.probe("emulated_write", which)[0] for which, name in enumerate(writes)}
     assert undone == (writes if hidden else dict.fromkeys(writes, 0))
-    assert not hidden or guest.khide()["refused_writes"] == before + len(writes)
+    assert not hidden or guest.counters()["refused_writes"] == before + len(writes)
 
 
 def test_ioreq_server_gets_the_writes_to_a_page_that_it_protects(host, guest):
@@ -159,7 +165,7 @@ def test_giving_a_page_back_and_repopulating_it(guest, hidden):
 
 
 def test_exchanging_a_frame_is_not_a_path(guest):
-    """KHide has no hook there, because Xen lets only PV guests do it."""
+    """KHide has no hook in XENMEM_exchange, because Xen allows that call only to PV guests."""
     assert guest.probe("exchange") == "ENOTSUP"
 
 
@@ -186,11 +192,11 @@ def test_other_users_of_the_p2m_are_refused_by_name(host, guest, hidden, feature
 
 def test_blocked_reads_are_counted_and_logged_with_the_reader(host, guest, hidden):
     target, reader = address_of(guest, PLAIN_FUNCTION), address_of(guest, "copy_from_kernel_nofault")
-    before = guest.khide().get("emulated_reads")
+    before = guest.counters()["emulated_reads"]
     host.run("sleep 1; xl dmesg -c")
     read_kernel(guest, target & -8, 800)
     reports = re.findall(r"KHide: blocked a read of hidden code, from (\w+)", host.run("xl dmesg"))
     assert len(reports) == hidden
     if hidden:
         assert 0 <= int(reports[0], 16) - reader < 0x200
-        assert guest.khide()["emulated_reads"] == before + 100
+        assert guest.counters()["emulated_reads"] == before + 100

@@ -3,8 +3,11 @@
 
 import pytest
 
-from probing import assert_refused
-from xenveil_lab import BUILD, Guest
+from support import BUILD
+from support.probing import assert_refused
+from xenveil_lab import Guest
+
+pytestmark = pytest.mark.xen
 
 
 class TestOnACapableHost:
@@ -26,7 +29,6 @@ class TestOnACapableHost:
     def test_create_names_cause_and_remedy(self, host, settings, cause, remedy):
         assert_refused(Guest(host, "refused", khide=1, **settings), cause, remedy)
 
-    @pytest.mark.long
     def test_failed_seal_panics_and_is_not_restarted(self, host):
         guest = Guest(host, "tight", khide=1, khide_memory=4, on_crash="restart")
         assert guest.create().status == 0
@@ -34,10 +36,11 @@ class TestOnACapableHost:
         assert "Kernel panic - not syncing: KHide: the kernel's code exceeds khide_memory" in guest.console()
         assert "guest-ready" not in guest.console()
         assert "Action for shutdown reason code 0 is destroy" in host.run("cat /var/log/xen/xl-tight.log")
+        assert not guest.find()
 
-    @pytest.mark.long
-    def test_guest_that_never_seals_is_stopped_but_not_while_paused(self, host):
+    def test_guest_that_never_seals_is_stopped_but_not_while_paused(self, host, request):
         host.run("xl set-parameters khide-deadline=3")
+        request.addfinalizer(lambda: host.run("xl set-parameters khide-deadline=300"))
         guest = Guest(host, "unsealed", args="initcall_blacklist=khide_seal", khide=1, on_crash="restart")
         assert guest.create("-p").status == 0
         host.run("sleep 5")

@@ -10,16 +10,17 @@ import subprocess
 
 import pytest
 
-from xenveil_lab import BUILD, Guest
+from support import BUILD
+from xenveil_lab import Guest
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.xen
 
 DEBUG = BUILD / "xen-debug"
 COMMANDS = {"status": 1, "export": 66, "hide": 2, "release": 3, "seal": 4, "patch": 5, "report": 6, "enable": 65}
 
 
 def load_policy(host, folder, withheld=""):
-    """One that allows everything, but for that right of dom0's over guests."""
+    """Loads a policy that allows everything, except for the withheld right of dom0 over guests."""
     parts = [(DEBUG / "flask" / name).read_text() for name in ("security_classes", "initial_sids", "access_vectors")]
     classes, sids = re.findall(r"^class (\w+)", parts[0], re.M), re.findall(r"^sid (\w+)", parts[1], re.M)
     limited, _, right = withheld.partition(":")
@@ -39,7 +40,7 @@ def load_policy(host, folder, withheld=""):
 
 @pytest.fixture(scope="module")
 def guest(boot_host, tmp_path_factory):
-    with boot_host("intel", hypervisor=DEBUG / "boot/xen.gz", xen_args=["xsm=flask flask=late"]) as host:
+    with boot_host("intel", shared=False, xen_args=["xsm=flask flask=late"]) as host:
         load_policy(host, tmp_path_factory.mktemp("policy"))
         paused = Guest(host, "labelled", khide=1, seclabel="system_u:system_r:guest_t")
         created = paused.create("-p")

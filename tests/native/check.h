@@ -37,7 +37,7 @@ static inline uint64_t below(uint64_t limit)
     return any() % limit;
 }
 
-/* Near 0, near the top, or of any magnitude. */
+/* Returns a number near 0, near the maximum, or of any magnitude. */
 static inline uint64_t awkward(void)
 {
     return below(3) ? any() >> below(64) : below(2) ? below(8) : ~below(8);

@@ -25,7 +25,7 @@ static enum kaslr_error consume(const uint8_t *data, size_t size)
     struct kaslr_plan plan;
     enum kaslr_error error;
 
-    /* As if it had been decompressed. */
+    /* A bzImage's payload is used as if it had been decompressed already. */
     if ( !kaslr_check_bzimage(&payload, data, size) )
     {
         data += payload.offset;

@@ -39,7 +39,7 @@ static void add_relocations(struct kernel *kernel, const Elf64_Phdr *phdrs)
 
         append(kernel, 0);
         for ( unsigned int s = 0; s < SEGMENTS; s++ )
-            /* Unaligned, and each kind in a lane of its own. */
+            /* Fields are unaligned, and two kinds never overlap. */
             for ( uint64_t at = 6 + kind * 8; at + 8 <= phdrs[s].p_filesz;
                   at += 24 * (1 + below(20)) )
             {
@@ -109,7 +109,7 @@ static void make_kernel(struct kernel *kernel)
     add_relocations(kernel, phdrs);
 }
 
-/* In buffers of the exact size, so that ASan sees any step outside. */
+/* Each buffer has its exact size, so that ASan sees any step outside. */
 static enum kaslr_error load(const struct kernel *kernel, size_t size,
                              bool compare)
 {
@@ -145,7 +145,7 @@ static void relocation(void)
 {
     make_kernel(&kernel);
     load(&kernel, kernel.size, true);
-    /* As libxenguest's gunzip leaves it. */
+    /* libxenguest's gunzip leaves zeros behind the payload. */
     load(&kernel, kernel.size + 16, true);
 
     CHECK(load(&kernel, kernel.elf_size, false) == KASLR_NO_RELOCATIONS);
@@ -250,7 +250,7 @@ static void placement(void)
               layout.physical_address + at);
 }
 
-/* The bounds are at about p = 0.0001. */
+/* Uniform draws exceed each bound with a probability of about 0.0001. */
 static void uniformity(void)
 {
     struct kaslr_image image = {

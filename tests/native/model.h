@@ -54,7 +54,9 @@ static void push(struct words *list, uint32_t word)
     list->at[list->count++] = word;
 }
 
-/* What a unit holds does not depend on the order. */
+/*
+ * Reseeds the generator, so that a unit's contents are the same in any order.
+ */
 static void recall(const struct model *m, unsigned int table, uint32_t unit)
 {
     state = m->salt + table * 0x1000000ULL + unit;
@@ -126,7 +128,7 @@ static void add_reloc(struct model *m, enum kaslr_reloc_kind kind, uint32_t at)
     push(&m->relocs[kind], (uint32_t)MODEL_BASE + at);
 }
 
-/* Returns the unit's position. */
+/* Records a reference to the unit, and returns the unit's position. */
 static uint32_t refer_to(struct model *m, uint32_t unit, uint32_t at,
                          uint32_t relative)
 {
@@ -138,7 +140,7 @@ static uint32_t refer_to(struct model *m, uint32_t unit, uint32_t at,
     return m->addresses[unit];
 }
 
-/* To any unit, or to none. */
+/* Records a reference to a random unit, or to something outside all units. */
 static uint32_t add_ref(struct model *m, uint32_t at, uint32_t relative)
 {
     uint32_t nr_units = m->header.nr_units;
@@ -161,7 +163,7 @@ static void link_code(struct model *m, uint32_t at, uint32_t end)
         }
         else if ( kind == 17 )
         {
-            /* A per-CPU variable. */
+            /* This word refers to a per-CPU variable. */
             word = refer_to(m, m->header.nr_units, at, PLAN_REF_RELATIVE) -
                    m->offset - at;
             add_reloc(m, KASLR_RELOC_INVERSE_32, at);
@@ -235,7 +237,7 @@ static void link_name_index(struct model *m, uint32_t *numbers)
     }
 }
 
-/* Without an order: as the plan describes it. */
+/* Links the units in this order, or in the plan's own if @order is NULL. */
 static void link_model(struct model *m, const uint32_t *order, uint64_t offset)
 {
     uint32_t nr_units = m->header.nr_units, number = FIXED_SYMBOLS;
@@ -295,7 +297,7 @@ static void link_model(struct model *m, const uint32_t *order, uint64_t offset)
     state = outer_state;
 }
 
-/* The caller frees it. */
+/* Returns the model as an ELF file with relocations, which the caller frees. */
 static uint8_t *model_payload(struct model *m, size_t *size)
 {
     static const char names[] = "\0" PLAN_SECTION;

@@ -1,11 +1,13 @@
 /* SPDX-License-Identifier: MIT */
-/* Properties of what reads a config's words, and the file that it names. */
+/* Properties of the code that reads a guest's settings and its kernel file. */
 
 #include "check.h"
 #include "bytes.h"
 #include "identify.h"
 #include "near-miss.h"
+#include "obstacles.h"
 #include "require.h"
+#include "xenveil-note.h"
 
 #define PICK(array) array[below(sizeof(array) / sizeof(*array))]
 
@@ -13,7 +15,7 @@ static const char *const names[KASLR_LAYERS] = {
     "kaslr", "fgkaslr", "diversity", "khide", "lazarus", "flare", "adelie",
 };
 
-/* However it is quoted, a list counts only as a parameter of the kernel's. */
+/* xenveil.require= counts, however it is quoted, only where Linux sees it. */
 static void demands(void)
 {
     static const struct {
@@ -50,7 +52,9 @@ static void demands(void)
     CHECK(found.any == !!memchr(wanted, true, sizeof(wanted)));
 }
 
-/* A boot menu is the guest's to write, and a complaint goes to a terminal. */
+/*
+ * A complaint must be printable: it quotes a boot menu that the guest writes.
+ */
 static void complaints(void)
 {
     static const char *const words[] = {
@@ -59,7 +63,7 @@ static void complaints(void)
     };
     const struct kaslr_guest guest = { .pv = below(2), .kaslr = below(2) };
     const struct kaslr_image image = { .layers = any() };
-    char text[8192] = "", complaint[KASLR_COMPLAINT_SIZE], *exact;
+    char text[8192] = "", complaint[XENVEIL_COMPLAINT_SIZE], *exact;
     struct kaslr_demands found;
 
     for ( int i = below(below(2) ? 8 : 400); i--; )
@@ -75,6 +79,105 @@ static void complaints(void)
     CHECK(strstr(complaint, "off that list"));
     for ( const char *p = complaint; *p; p++ )
         CHECK(*p >= ' ' && *p <= '~');
+}
+
+static bool is_printable(const char *text)
+{
+    for ( ; *text; text++ )
+        if ( *text < ' ' || *text > '~' )
+            return false;
+
+    return true;
+}
+
+/* The last sound value of a key counts, and a faulty one changes nothing. */
+static void settings(void)
+{
+    static const char *const modes[] = { "off", "base", "function" };
+    static const char *const keys[] = {
+        "kaslr=", "khide=", "khide_memory=", "kalsr=", "khide_memory",
+    };
+    static const char *const junk[] = {
+        "\033[2J", "\xff", "%s%n", "x", "=", "-", "offf", "1025", "2 ",
+        "99999999999999999999", "-18446744073709551615",
+    };
+    unsigned int mode = 0, khide = 0, mb = XENVEIL_DEFAULT_KHIDE_MB;
+    char text[1000], complaint[XENVEIL_COMPLAINT_SIZE];
+    struct xenveil_settings found;
+
+    xenveil_default_settings(&found);
+
+    for ( int i = below(8); i--; )
+    {
+        unsigned int kind = below(5);
+        const char *key = PICK(keys);
+        char *exact;
+
+        if ( kind == 0 )
+            sprintf(text, "xenveil.kaslr=%s", modes[mode = below(3)]);
+        else if ( kind == 1 )
+            sprintf(text, "xenveil.khide=%u", khide = below(2));
+        else if ( kind == 2 )
+            sprintf(text, "xenveil.khide_memory=%u", mb = 1 + below(1024));
+        else
+        {
+            sprintf(text, "%s%s", kind == 3 ? "xenveil." : "", key);
+            for ( int n = 1 + below(below(2) ? 1 : 40); n--; )
+                strcat(text, PICK(junk));
+        }
+
+        exact = strdup(text);
+        *complaint = '\0';
+        CHECK(xenveil_is_setting(exact) == (kind != 4));
+        CHECK(xenveil_apply_setting(complaint, &found, exact) == (kind != 3));
+        if ( kind != 4 || strchr(key, '=') )
+            CHECK(xenveil_is_stray_setting(complaint, exact) == (kind == 4));
+        else
+            xenveil_is_stray_setting(complaint, exact);
+        free(exact);
+
+        CHECK(is_printable(complaint) && (kind != 3 || strstr(complaint, "; ")));
+        CHECK(found.kaslr == (mode > 0) && found.shuffle == (mode == 2));
+        CHECK(found.khide == khide && found.khide_mb == mb);
+    }
+}
+
+/* The expected answers are those of the support table in docs/guests.md. */
+static void obstacles(void)
+{
+    const struct xenveil_config config = {
+        .type = below(4), .names_kernel = below(2), .no_hap = !below(4),
+        .nested_hvm = !below(4), .altp2m = !below(4), .altp2mhvm = !below(4),
+        .firmware = below(3) ? NULL : "bios=",
+    };
+    const enum xenveil_host host = below(XENVEIL_HOST_OTHER_VERSION + 1);
+    const bool hvm = config.type == XENVEIL_TYPE_HVM, khide = below(2);
+    const uint32_t layers = any();
+    struct xenveil_settings asked = { .khide = khide };
+    char buffer[XENVEIL_COMPLAINT_SIZE];
+    const char *found[] = {
+        xenveil_config_obstacle(buffer, &config, khide),
+        xenveil_host_obstacle(host, khide),
+        xenveil_kernel_obstacle(layers, khide),
+    };
+    bool supported = !hvm ? config.type == XENVEIL_TYPE_PVH :
+                     config.names_kernel ? !config.firmware : khide;
+
+    if ( khide && (config.no_hap || config.nested_hvm || config.altp2m ||
+                   (hvm && config.altp2mhvm)) )
+        supported = false;
+
+    CHECK((!found[0]) == supported);
+    CHECK((!found[1]) == (khide ? host == XENVEIL_HOST_READY
+                                : host != XENVEIL_HOST_STOCK_XEN));
+    CHECK((!found[2]) == (!khide || (layers & XENVEIL_LAYER_KHIDE)));
+
+    for ( int i = 0; i < 3; i++ )
+        CHECK(!found[i] || (is_printable(found[i]) && strstr(found[i], "; ") &&
+                            strlen(found[i]) < XENVEIL_COMPLAINT_SIZE - 1));
+
+    xenveil_complete_settings(&asked, &config);
+    CHECK(asked.kaslr == (khide && hvm && config.names_kernel));
 }
 
 static void slips(void)
@@ -102,7 +205,9 @@ static void slips(void)
     }
     CHECK(xenveil_near_miss(key));
 
-    /* None of our words can be made of these letters, at any length. */
+    /*
+     * No string of these letters, at any length, is close to one of our keys.
+     */
     length = below(below(2) ? 12 : sizeof(key));
     for ( key[length] = '\0'; length--; )
         key[length] = "kbcx_.0"[below(7)];
@@ -147,6 +252,7 @@ int main(int argc, char **argv)
 {
     return run_property((struct property[]){
         { "demands", demands }, { "complaints", complaints },
-        { "slips", slips }, { "kinds", kinds }, {},
+        { "slips", slips }, { "kinds", kinds },
+        { "settings", settings }, { "obstacles", obstacles }, {},
     }, argv);
 }

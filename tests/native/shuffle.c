@@ -74,7 +74,7 @@ static void bad_plans(void)
     CHECK(consume_with(payload, size, HEADER(nr_refs), 0) == KASLR_BAD_PLAN);
     CHECK(consume_with(payload, size, HEADER(flag), model.size) ==
           KASLR_BAD_PLAN);
-    /* The section's name. */
+    /* This overwrites the name of the plan's section. */
     CHECK(consume_with(payload, size, last_ref + 8, 0) == KASLR_NO_PLAN);
     if ( model.size - model.last_ref < PLAN_REF_GAP - 8 )
         CHECK(consume_with(payload, size, last_ref, PLAN_REF_GAP) ==
@@ -94,7 +94,10 @@ static void bad_plans(void)
     free(payload);
 }
 
-/* All 120 orders of five units.  The bound is at about p = 0.0001. */
+/*
+ * Counts how often each of the 120 orders of five units is drawn.  Uniform
+ * draws exceed the bound with a probability of about 0.0001.
+ */
 static void uniformity(void)
 {
     unsigned int counts[120] = {}, draws = 60000;

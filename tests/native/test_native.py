@@ -9,20 +9,22 @@ import subprocess
 import pytest
 from elftools.elf.elffile import ELFFile
 
-import images
-from headers import assert_facts
-from xenveil import hypervisor
-from xenveil import loader as binding
+from support import TOP, images
+from support.cache import cached
+from support.headers import assert_facts
+from xenveil.kernel import loader as binding
+from xenveil.xen import hypervisor
 from xenveil_lab import Kernel
-from xenveil_lab.common import TOP
 
 LOADER, KHIDE, HERE = TOP / "hv/kaslr-loader", TOP / "hv/khide", TOP / "tests/native"
 
 
-def compile_program(folder, include, *sources):
+def compile_program(include, *sources):
     flags = "-O1 -g -Wall -Wextra -Wno-unused-parameter -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
-    subprocess.run(["gcc", *flags.split(), "-no-pie", "-I", include, "-o", folder / "test", *sources], check=True)
-    return folder / "test"
+    headers = sorted(path for folder in (LOADER, KHIDE, HERE) for path in folder.rglob("*.h"))
+    command = ["gcc", *flags.split(), "-no-pie", "-I", include, "-o", "test", *sources]
+    inputs = [flags, subprocess.check_output(["gcc", "--version"]), *sorted(sources), *headers]
+    return cached(inputs, lambda folder: subprocess.run(command, cwd=folder, check=True)) / "test"
 
 
 def run(*command, **options):
@@ -31,8 +33,8 @@ def run(*command, **options):
 
 
 @pytest.fixture(scope="module")
-def loader(tmp_path_factory):
-    return compile_program(tmp_path_factory.mktemp("loader"), LOADER, HERE / "loader.c", *LOADER.glob("*.[cS]"))
+def loader():
+    return compile_program(LOADER, HERE / "loader.c", *LOADER.glob("*.[cS]"))
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +43,7 @@ def policy(tmp_path_factory):
     (folder / "public").mkdir()
     (folder / "public/hvm").symlink_to(KHIDE / "public")
     (folder / "policy.h").symlink_to(KHIDE / "policy.h")
-    return compile_program(folder, folder, HERE / "policy.c", KHIDE / "policy.c")
+    return compile_program(folder, HERE / "policy.c", KHIDE / "policy.c")
 
 
 @pytest.mark.parametrize(
@@ -60,8 +62,8 @@ def test_loader(loader, long, name, seeds):
 
 
 @pytest.fixture(scope="module")
-def shuffle(tmp_path_factory):
-    return compile_program(tmp_path_factory.mktemp("shuffle"), LOADER, HERE / "shuffle.c", *LOADER.glob("*.[cS]"))
+def shuffle():
+    return compile_program(LOADER, HERE / "shuffle.c", *LOADER.glob("*.[cS]"))
 
 
 @pytest.mark.parametrize(("name", "seeds"), [("relink", 1000), ("bad_plans", 300), ("uniformity", 1)])
@@ -70,18 +72,19 @@ def test_shuffle(shuffle, long, name, seeds):
 
 
 @pytest.fixture(scope="module")
-def requests(tmp_path_factory):
-    sources = (LOADER / f"{name}.c" for name in "cmdline errors identify near-miss place random require".split())
-    return compile_program(tmp_path_factory.mktemp("requests"), LOADER, HERE / "requests.c", *sources)
+def requests():
+    names = "cmdline errors identify near-miss obstacles place random require settings"
+    sources = (LOADER / f"{name}.c" for name in names.split())
+    return compile_program(LOADER, HERE / "requests.c", *sources)
 
 
-@pytest.mark.parametrize("name", ["demands", "complaints", "slips", "kinds"])
+@pytest.mark.parametrize("name", ["demands", "complaints", "slips", "kinds", "settings", "obstacles"])
 def test_requests(requests, long, name):
     assert run(requests, name, str(200_000 if long else 5000)).returncode == 0
 
 
 def test_fuzzer_finds_nothing_in_a_short_run():
-    """'make fuzz' is the long one."""
+    """'make fuzz' runs the same fuzzer for much longer."""
     done = subprocess.run([TOP / "scripts/fuzz", "15"], capture_output=True, text=True)
     assert (done.returncode, "DONE" in done.stderr) == (0, True), done.stderr[-5000:]
 
@@ -92,7 +95,7 @@ def test_policy(policy, long, name):
 
 
 def relocate_as_linux_does(payload, offset):
-    """Backwards from the end of the payload, after the copy."""
+    """Copies the segments, and then applies the relocations backwards from the end of the payload."""
     segments = [segment.header for segment in ELFFile(io.BytesIO(payload)).iter_segments()]
     loads = [segment for segment in segments if segment.p_type == "PT_LOAD"]
     (notes,) = (range(s.p_paddr, s.p_paddr + s.p_memsz) for s in segments if s.p_type == "PT_NOTE")
@@ -112,6 +115,7 @@ def relocate_as_linux_does(payload, offset):
     return memory
 
 
+@pytest.mark.qemu
 @pytest.mark.parametrize("kernel", ["xenveil", "debian-6.1", "debian-6.12"])
 def test_real_kernel_is_relocated_as_by_its_own_decompressor(loader, kernel):
     payload = images.payload((Kernel(kernel).folder / "vmlinuz").read_bytes())
@@ -150,7 +154,7 @@ def test_binding_agrees_with_the_loaders_header():
     }
     for structure in vars(binding).values():
         if isinstance(structure, type) and hasattr(structure, "_fields_"):
-            name = f"struct kaslr_{structure.__name__.lower()}"
+            name = f"struct kaslr_{structure.__name__.lower().removeprefix('kaslr')}"
             facts[f"sizeof({name})"] = ctypes.sizeof(structure)
             facts |= {f"offsetof({name}, {field})": getattr(structure, field).offset for field, _ in structure._fields_}
     assert "offsetof(struct kaslr_plan, flag)" in facts

@@ -1,14 +1,16 @@
 # SPDX-License-Identifier: MIT
-"""A real Debian dom0 as a chroot, which needs no root. The packages are in its /mnt."""
+"""A real Debian dom0 as a chroot, in a user namespace so that it needs no root. Its /mnt shows the folder `debs`."""
 
 import re
 import subprocess
 
-from xenveil_lab import BUILD
-from xenveil_lab.common import built, tool
+from support import BUILD, TOP
+from xenveil_lab.build import built
+from xenveil_lab.common import tool
 
+SERIES = (TOP / "xen-patches/upstream").read_text().strip()
 UUID = "78766c62-0000-4000-8000-000000000001"
-# A chroot is on no disk that GRUB could probe.
+# This stands in for grub-probe, as a chroot is on no disk that the real one could find.
 GRUB_PROBE = f"""#!/bin/sh
 case "$*" in
     *--target=device*) echo /dev/sda1 ;;
@@ -27,7 +29,7 @@ ROLE = "/etc/xen-tools/role.d/xenveil /guest"
 
 class Chroot:
     def __init__(self, root, debs, grub_settings):
-        self.root, self._debs = root, debs
+        self.root, self.debs = root, debs
         tool("tar", "--no-same-owner", "-C", root, "-xf", built(BUILD / "lab/dom0-root/root.tar"))
         (root / "dev").mkdir(exist_ok=True)
         (root / "usr/sbin/grub-probe").rename(root / "usr/sbin/grub-probe.real")
@@ -36,7 +38,7 @@ class Chroot:
         self.run("chmod +x /usr/sbin/grub-probe; mkdir -p /boot/grub; update-grub")
 
     def attempt(self, script):
-        command = ["unshare", "--map-root-user", "--mount", "sh", "-ec", ENTER, self.root, self._debs, script]
+        command = ["unshare", "--map-root-user", "--mount", "sh", "-ec", ENTER, self.root, self.debs, script]
         return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=900)
 
     def run(self, script):
@@ -45,7 +47,7 @@ class Chroot:
         return done.stdout
 
     def menu(self):
-        """The default, and the lines that load something in each of the top entries."""
+        """Returns GRUB's default entry, and the arguments of the multiboot and module lines of each top entry."""
         text = self.run("grub-script-check /boot/grub/grub.cfg; cat /boot/grub/grub.cfg")
         entries = re.findall(r"^menuentry '([^']*)'.*?^}", text, re.M | re.S)
         bodies = re.findall(r"^menuentry .*?^}", text, re.M | re.S)

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """What the Debian packages hold, and that dpkg leaves stock Xen as it found it."""
 
+import gzip
 import hashlib
 import io
 import re
@@ -10,18 +11,23 @@ import tarfile
 
 import pytest
 
-from xenveil import doctor
-from xenveil.host import Host
-from xenveil_lab import BUILD, LabError
+from debian_dom0 import SERIES
+from support import BUILD
+from xenveil.commands import doctor
+from xenveil.xen.host import Host
+from xenveil_lab import LabError
 from xenveil_lab.common import tool
 
-LIBXL = "usr/lib/x86_64-linux-gnu/libxenlight.so.4.17"
-STOCK = "xen-utils-4.17, libxenmisc4.17, xen-hypervisor-4.17-amd64, xen-hypervisor-common"
+pytestmark = pytest.mark.xen
+
+LIBXL = f"usr/lib/x86_64-linux-gnu/libxenlight.so.{SERIES}"
+XL_MANUAL = "usr/share/man/man5/xl.cfg.5.gz"
+STOCK = f"xen-utils-{SERIES}, libxenmisc{SERIES}, xen-hypervisor-{SERIES}-amd64, xen-hypervisor-common"
 
 
 @pytest.fixture(scope="module")
 def contents(debs):
-    """The members of each package, by its name without the kernel's release."""
+    """Each package's file and its members, by the package's name without the kernel's release."""
     found = {}
     for deb in debs.rglob("*.deb"):
         with tarfile.open(fileobj=io.BytesIO(tool("dpkg-deb", "--fsys-tarfile", deb))) as archive:
@@ -62,14 +68,38 @@ def test_command_comes_with_manual_and_completion(contents):
     } <= {member.name for member in contents["xenveil"][1]}
 
 
+def test_no_maintainer_script_stops_the_guests(contents):
+    """debhelper's default is to restart a unit at an upgrade, and stopping ours shuts the host's guests down."""
+    control_files = tool("dpkg-deb", "--ctrl-tarfile", contents["xenveil"][0])
+    assert b"daemon-reload" in control_files
+    assert not re.search(rb"deb-systemd-invoke|systemctl.*(stop|start)", control_files)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param("xenveil xenveil-hypervisor xenveil-toolstack", id="dom0"),
+        pytest.param(
+            "xenveil-guest-kernel linux-modules linux-image linux-headers", id="kernel", marks=pytest.mark.long
+        ),
+    ],
+)
+def test_lintian_finds_no_error(contents, names):
+    command = "lintian", "--no-cfg", "--allow-root", "--fail-on=error", *(contents[name][0] for name in names.split())
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 class Root:
-    """A folder that dpkg installs into, with one package that has the files of Debian's Xen."""
+    """A folder that dpkg installs into. One made-up package, "stock", stands for all of Debian's Xen packages."""
 
     def __init__(self, folder):
         self.path, self._package = folder / "root", folder / "stock"
         (self.path / "var/lib/dpkg").mkdir(parents=True)
         shutil.copytree(BUILD / "lab/stock-xen", self._package, symlinks=True, ignore=shutil.ignore_patterns("share"))
         (self._package / "DEBIAN").mkdir(mode=0o755)
+        (self._package / XL_MANUAL).parent.mkdir(parents=True)
+        (self._package / XL_MANUAL).write_bytes(gzip.compress(b"Debian's page"))
 
     def dpkg(self, *arguments):
         options = "--force-script-chrootless --force-not-root --force-depends --force-unsafe-io --log=/dev/null".split()
@@ -98,8 +128,8 @@ class Root:
 
     def has_our_toolstack(self):
         host = Host(self.path)
-        host.series = "4.17"
-        # This would point the link at a diverted library that had stayed in the folder.
+        host.series = SERIES
+        # If Debian's diverted library had stayed in this folder, ldconfig would now point the link back at it.
         tool("ldconfig", "-n", (self.path / LIBXL).parent)
         return host.toolstack_obstacle is None
 
@@ -113,6 +143,7 @@ def test_install_upgrade_and_purge(contents, tmp_path):
 
     root.dpkg("--install", *ours)
     assert (root.is_stock(), root.has_our_toolstack()) == (False, True)
+    assert b"khide_memory" in gzip.decompress((root.path / XL_MANUAL).read_bytes())
     assert "dummy.ko" in (root.path / f"lib/modules/{release()}/modules.dep").read_text()
     assert list(root.path.glob(doctor.PACKAGED_KERNELS))
     subprocess.run([root.path / "usr/bin/xenveil", "check", "--help"], check=True, stdout=subprocess.DEVNULL)

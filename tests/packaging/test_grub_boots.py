@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""A Debian dom0 with the packages boots through its own GRUB menu into our Xen, again, and then into the stock one."""
+"""A Debian dom0 with the packages boots through its own GRUB menu: twice into our Xen, and then into Debian's."""
 
 import json
 import re
@@ -11,16 +11,17 @@ from pathlib import Path
 import pytest
 
 from debian_dom0 import INSTALL, UUID, Chroot
-from xenveil_lab import BUILD, make_initrd
+from support import BUILD
+from xenveil_lab import make_initrd
 from xenveil_lab.common import EMULATED_QEMU, tool
-from xenveil_lab.dom0_disk import add_busybox
+from xenveil_lab.initrd import add_busybox
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.xen, pytest.mark.long]
 
 MIB = 1 << 20
 ROOT_SIZE = 4096 * MIB
-# The machine is the lab's amd host, and so are the ways around QEMU's faults. Its clock counts instructions, or
-# systemd's timeouts would depend on how fast the emulator runs.
+# This is the lab's amd machine, with the same CPU features turned off to avoid QEMU's bugs. Its clock counts
+# instructions, so that systemd's timeouts do not depend on how fast the emulator runs.
 QEMU = (
     f"{EMULATED_QEMU} -accel tcg,thread=single -cpu EPYC,-rdtscp,-monitor,-xsavec -m 2560 -display none "
     "-monitor none -nic none -no-reboot -icount shift=0 -drive file=disk.img,format=raw,cache=unsafe"
@@ -37,7 +38,7 @@ FILES = {
     "etc/default/xen": 'XENCONSOLED_ARGS="--log=guest --log-dir=/var/log/xen/console"\n',
     "etc/systemd/system/steps.service": "[Unit]\nAfter=xen.service xenveil-domains.service\n"
     "[Service]\nExecStart=/root/dom0-steps\n[Install]\nWantedBy=multi-user.target\n",
-    # The machine has no network, and xen-tools gives a guest the host's source of security updates.
+    # xen-tools copies the host's source of security updates into a guest, and this machine has no network to reach it.
     "etc/apt/sources.list": "",
     "root/plain.cfg": 'name = "plain"; type = "pvh"; memory = 256; kernel = "/vmlinuz"; ramdisk = "/root/initrd"\n'
     'cmdline = "console=hvc0 quiet"\n',
@@ -50,7 +51,7 @@ FILES = {
 
 
 def pack_guest(folder, target):
-    """xen-tools gives up unless the guest has Debian's kernel, or can fetch it. The role replaces it in any case."""
+    """Packs a root for xen-tools, which gives up unless Debian's kernel seems installed there or can be fetched."""
     folder.mkdir()
     tool("tar", "--no-same-owner", "-C", folder, "-xf", BUILD / "lab/debian-root/root.tar")
     (folder / "dev").mkdir(exist_ok=True)
@@ -73,9 +74,9 @@ def prepare(dom0):
     make_initrd(dom0.root / "root/initrd")
     add_busybox(dom0.root / "root/app")
     (dom0.root / "root/app/etc/inittab").write_text(APP_INITTAB)
-    # libvirt's QEMU driver stops the daemon unless its user exists.
+    # libvirtd exits unless the user of its QEMU driver exists.
     dom0.run("echo libvirt-qemu:x:900:900::/:/bin/false >>/etc/passwd; echo libvirt-qemu:x:900: >>/etc/group")
-    # Its Xen driver stops it unless some CPU model fits, and QEMU's has no VME.
+    # libvirtd also exits unless one of its CPU models fits the host. They all need VME, which QEMU does not emulate.
     dom0.run("sed -i /vme/d /usr/share/libvirt/cpu_map/x86_486.xml")
     dom0.run(
         "mv /usr/sbin/grub-probe.real /usr/sbin/grub-probe\n"

@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: MIT
-"""No packages from a source that Debian has fixed since. apt's lists are real, and the trees only name a version."""
+"""'make debs' refuses a source of Xen or Linux that is older than Debian's newest.
+
+apt's lists are the real ones. The sources are empty folders that only state a version.
+"""
 
 import os
 import re
@@ -7,19 +10,25 @@ import subprocess
 
 import pytest
 
-from xenveil_lab.common import CACHE, TOP
+from debian_dom0 import SERIES
+from support import CACHE, TOP
 
-FUTURE = {"xen": "4.17.999-1", "linux": "6.12.999-1"}
+# The guest kernel's build has fetched apt's lists, which would take too long in the native tier.
+pytestmark = pytest.mark.qemu
+
+LINUX_SERIES = (TOP / "guest-linux/upstream").read_text().strip()
+FUTURE = {"xen": f"{SERIES}.999-1", "linux": f"{LINUX_SERIES}.999-1"}
 XEN_MAKEFILE = (
-    "export XEN_VERSION       = 4\nexport XEN_SUBVERSION    = 17\nexport XEN_EXTRAVERSION ?= {}$(XEN_VENDOR)\n"
+    "export XEN_VERSION       = {}\nexport XEN_SUBVERSION    = {}\nexport XEN_EXTRAVERSION ?= {}$(XEN_VENDOR)\n"
 )
 
 
 @pytest.fixture
 def make(tmp_path):
-    """Runs make with a cache that has fetched these versions."""
+    """make(ARGUMENT..., xen=VERSION, linux=VERSION) runs make with a cache that claims those versions."""
     cache = tmp_path / "xenveil"
     cache.mkdir()
+    (CACHE / "apt").mkdir(parents=True, exist_ok=True)
     for name in "apt", "apt.lock":
         (cache / name).symlink_to(CACHE / name)
 
@@ -36,7 +45,9 @@ def make(tmp_path):
     return run
 
 
-@pytest.mark.parametrize(("name", "old"), [("xen", "4.17.1+2-gb773c48e36-1"), ("linux", "6.12.9-1~deb12u1")])
+@pytest.mark.parametrize(
+    ("name", "old"), [("xen", f"{SERIES}.1+2-gb773c48e36-1"), ("linux", f"{LINUX_SERIES}.9-1~deb12u1")]
+)
 def test_older_source_stops_the_packages_before_anything_is_built(make, name, old):
     done = make("debs", **{name: old})
     named = re.search(
@@ -52,7 +63,7 @@ def test_own_tree_is_judged_by_its_makefile(make, tmp_path):
     tree = tmp_path / "tree"
     (tree / "xen/arch/x86").mkdir(parents=True)
     (tree / "xen/arch/x86/Makefile").touch()
-    (tree / "xen/Makefile").write_text(XEN_MAKEFILE.format(".2-pre"))
-    assert "Xen is 4.17.2~pre, " in make("debs", f"XEN_SRC={tree}").stderr
-    (tree / "xen/Makefile").write_text(XEN_MAKEFILE.format(".999"))
+    (tree / "xen/Makefile").write_text(XEN_MAKEFILE.format(*SERIES.split("."), ".2-pre"))
+    assert f"Xen is {SERIES}.2~pre, " in make("debs", f"XEN_SRC={tree}").stderr
+    (tree / "xen/Makefile").write_text(XEN_MAKEFILE.format(*SERIES.split("."), ".999"))
     assert make("current-sources", f"XEN_SRC={tree}").returncode == 0

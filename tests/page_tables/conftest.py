@@ -1,10 +1,11 @@
 # SPDX-License-Identifier: MIT
 import pytest
 
-from probing import PROBES, SELFTESTS, Probes
-from surveying import Surveyed
-from user_view import compile_probes
-from xenveil_lab import BUILD, Kernel, make_initrd
+from support import BUILD
+from support.probing import PROBES, SELFTESTS, Probes
+from support.surveying import Surveyed
+from support.user_view import compile_probes
+from xenveil_lab import Kernel, make_initrd
 
 
 class ProbedOnQemu(Probes, Surveyed):

@@ -6,10 +6,12 @@ import re
 
 import pytest
 
-from probing import audit, layout_of
-from surveying import STOCK_PTI, UNPROTECTED
+from support.probing import audit, layout_of
+from support.surveying import STOCK_PTI, UNPROTECTED
 from xenveil import LAYERS
 from xenveil_lab import Guest
+
+pytestmark = pytest.mark.xen
 
 GUEST_LAYERS = ("diversity", "lazarus", "flare")
 MOVING = (

@@ -3,13 +3,15 @@
 
 import pytest
 
-from bench.subjects import small_kernel
-from probing import assert_healthy, layout_of, run_workload
-from surveying import BOTH, FLARE_ALONE, Surveyed
-from visible_map import visible_map
-from xenveil import leaks, ranges
-from xenveil.shapes import Shapes
+from support.probing import assert_healthy, layout_of, run_workload
+from support.subjects import small_kernel
+from support.surveying import BOTH, FLARE_ALONE, Surveyed
+from support.visible_map import visible_map
+from xenveil.paging import leaks, ranges
+from xenveil.paging.shapes import Shapes
 from xenveil_lab import LabError, make_initrd
+
+pytestmark = pytest.mark.qemu
 
 GIB = 1 << 30
 MODULE_CODE, MODULE_DATA = 0xFFFFFFFFD0000000, 0xFFFFFFFFF0000000
@@ -18,6 +20,12 @@ TRAPS = b"\xcc" * 8
 
 def leaked(guest):
     return {name: leak["leaked_bits"] for name, leak in guest.survey().leaks.items()}
+
+
+@pytest.fixture(scope="module")
+def guest(boot):
+    with boot(FLARE_ALONE) as running:
+        yield running
 
 
 def dummies_of(guest):
@@ -36,7 +44,7 @@ def dummies_of(guest):
 
 @pytest.mark.parametrize("args", [FLARE_ALONE, "xenveil.require=lazarus,flare", ""])
 def test_dummies_hold_traps_or_zeroes_and_cannot_be_written(boot, args):
-    """With no switches there are none, and a wild read oopses."""
+    """With no switch on the command line there are no dummies, and a wild read oopses."""
     with boot(args) as guest:
         for address, content in dummies_of(guest).items():
             expected = (content, "EFAULT") if args else ("EFAULT", "ENXIO")
@@ -64,52 +72,47 @@ def test_jump_into_a_dummy_oopses(boot, address, words):
         guest.probe("jump", address)
 
 
-def test_stacks_keep_their_guards_as_vmalloc_grows(boot):
-    with boot(FLARE_ALONE) as guest:
-        answers = guest.run(
-            "for i in $(seq 250); do (exec 3<>/sys/kernel/debug/probe/run; echo stack >&3; cat <&3 >/run/stack.$i;"
-            " exec sleep 100) >/dev/null 2>&1 & done; until [ -s /run/stack.250 ]; do sleep 0.1; done; sleep 1\n"
-            "cat /run/stack.*"
-        )
-        assert answers == "000100" * 250
+def test_stacks_keep_their_guards_as_vmalloc_grows(guest):
+    answers = guest.run(
+        "for i in $(seq 250); do (exec 3<>/sys/kernel/debug/probe/run; echo stack >&3; cat <&3 >/run/stack.$i;"
+        " exec sleep 100) >/dev/null 2>&1 & done; until [ -s /run/stack.250 ]; do sleep 0.1; done; sleep 1\n"
+        "cat /run/stack.*; killall sleep"
+    )
+    assert answers == "000100" * 250
 
 
-def test_dummy_returns_when_a_module_leaves(boot):
-    with boot(FLARE_ALONE) as guest:
-        address = int(guest.run("insmod /fuse.ko; grep ^fuse /proc/modules | cut -d ' ' -f 6"), 16)
-        assert guest.probe("peek", address + 64) != TRAPS
-        guest.run("rmmod fuse")
-        assert guest.probe("peek", address + 64) == TRAPS
+def test_dummy_returns_when_a_module_leaves(guest):
+    address = int(guest.run("insmod /fuse.ko; grep ^fuse /proc/modules | cut -d ' ' -f 6"), 16)
+    assert guest.probe("peek", address + 64) != TRAPS
+    guest.run("rmmod fuse")
+    assert guest.probe("peek", address + 64) == TRAPS
 
 
-def test_filters_cannot_take_all_room_for_code(boot):
-    with boot(FLARE_ALONE) as guest:
-        assert (
-            int(guest.run("cat /proc/sys/net/core/bpf_jit_limit")) == (ranges.MODULES_END - ranges.MODULES_START) // 4
-        )
+def test_filters_cannot_take_all_room_for_code(guest):
+    assert int(guest.run("cat /proc/sys/net/core/bpf_jit_limit")) == (ranges.MODULES_END - ranges.MODULES_START) // 4
 
 
-def test_mirror_follows_a_hole_that_a_user_makes(boot):
-    with boot(FLARE_ALONE) as guest:
+def test_mirror_follows_a_hole_that_a_user_makes(guest):
+    def mapped():
+        survey = guest.survey()
+        base = survey.kernel.ranges["direct_map"].base
+        slots = range(base, base + GIB, ranges.SLOT)
+        return sum(512**page.level for slot in slots for page in survey.tables.pages(survey.root, slot))
 
-        def mapped():
-            survey = guest.survey()
-            base = survey.kernel.ranges["direct_map"].base
-            slots = range(base, base + GIB, ranges.SLOT)
-            return sum(512**page.level for slot in slots for page in survey.tables.pages(survey.root, slot))
-
-        before = mapped()
-        guest.run("/guest-probe secret >/run/secret & until [ -s /run/secret ]; do sleep 0.1; done")
-        assert mapped() == before - 1
-        assert leaked(guest)["direct_map"] == 0
+    before = mapped()
+    guest.run("/guest-probe secret >/run/secret & until [ -s /run/secret ]; do sleep 0.1; done")
+    assert mapped() == before - 1
+    assert leaked(guest)["direct_map"] == 0
 
 
-def test_dummies_span_the_same_places_in_every_boot(boot):
-    """One boot cannot show that the edges of the dummies say nothing."""
+def test_dummies_span_the_same_places_in_every_boot(boot, guest):
+    """The edges of the dummies must not depend on the layout, which only a comparison of boots can show."""
     seen = {"direct_map": [], "vmemmap": []}
-    for _ in range(3):
-        with boot(FLARE_ALONE) as guest:
-            survey = guest.survey()
+    surveys = [guest.survey()]
+    for _ in range(2):
+        with boot(FLARE_ALONE) as other:
+            surveys.append(other.survey())
+    for survey in surveys:
         for name, found in seen.items():
             place = survey.kernel.ranges[name]
             found.append((place.base, leaks.look_alikes(Shapes(survey.tables, survey.root, "all"), place)))
@@ -118,7 +121,7 @@ def test_dummies_span_the_same_places_in_every_boot(boot):
 
 
 def test_large_guest_leaks_its_period(boot):
-    """4 GiB of RAM reach to the fifth, which makes a period of 8."""
+    """With the PCI hole, 4 GiB of RAM reach into the fifth GiB, so the dummies repeat only every 8 GiB."""
     with boot(FLARE_ALONE, memory=4096, options=("-cpu", "qemu64,+rdrand,+pdpe1gb")) as guest:
         run_workload(guest, 2)
         assert (leaked(guest)["direct_map"], leaked(guest)["vmemmap"]) == (3, 0)

@@ -5,10 +5,12 @@ import struct
 
 import pytest
 
-from probing import PAGE, assert_healthy, linked_address, run_selftests
-from surveying import STOCK_PTI
-from user_view import WIDTHS, outcomes
-from xenveil.ranges import is_randomized_range
+from support.probing import PAGE, assert_healthy, linked_address, run_selftests
+from support.surveying import STOCK_PTI
+from support.user_view import WIDTHS, outcomes
+from xenveil.paging.ranges import is_randomized_range
+
+pytestmark = pytest.mark.qemu
 
 BASE = 0xFFFFFFFFFF800000
 DATA = BASE + 16 * PAGE
@@ -18,21 +20,30 @@ def offset_of(label):
     return linked_address(label) - linked_address("lazarus_stubs")
 
 
-def test_linuxs_selftests_end_as_under_stock_pti(boot):
-    """QEMU's CPU is AMD's, where 32-bit programs enter by SYSCALL. test_boots.py has Intel's SYSENTER."""
-    results = {}
-    for args in STOCK_PTI, "":
-        with boot(args) as guest:
-            results[args] = run_selftests(guest)
-            assert_healthy(guest)
-    print(results[""])
-    assert results[""] == results[STOCK_PTI]
-    assert [results[""][name] for name in ("sigaltstack_32", "syscall_nt_32", "syscall_nt_64")] == [0, 0, 0]
+@pytest.fixture(scope="module")
+def guest(boot):
+    with boot("") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def control(boot):
+    with boot(STOCK_PTI) as running:
+        yield running
+
+
+def test_linuxs_selftests_end_as_under_stock_pti(guest, control):
+    """QEMU's CPU is AMD's, where 32-bit programs enter by SYSCALL. test_layouts.py has Intel's SYSENTER."""
+    results = run_selftests(guest)
+    assert results == run_selftests(control)
+    assert_healthy(guest)
+    assert_healthy(control)
+    assert [results[name] for name in ("sigaltstack_32", "syscall_nt_32", "syscall_nt_64")] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(("loop", "stub"), [("syscall", "lazarus_exit_sysretq"), ("fault", "lazarus_exit_iret")])
 def test_nmi_in_an_exit_stub(boot, loop, stub):
-    """It arrives after the write to CR3, so the stub leaves on the kernel's tables."""
+    """The NMI arrives after the stub's write to CR3, so the stub leaves on the kernel's page tables."""
     with boot("", options=("-smp", "2")) as guest:
         guest.run(
             f"taskset -p 1 $PPID; (while taskset 2 /guest-probe loop {loop} 2000; do :; done; echo died >/run/died)"
@@ -50,32 +61,26 @@ def entry_state(guest):
     return survey.entry_addresses()["the IDT's gates"], guest.read([frame for frame in frames if frame is not None])
 
 
-def test_idt_and_stubs_are_the_same_in_every_boot(boot):
-    states = []
-    for args in "", "mitigations=off pti=off", STOCK_PTI:
-        with boot(args) as guest:
-            states.append(entry_state(guest))
-    gates, code = states[0]
+def test_idt_and_stubs_are_the_same_in_every_boot(boot, guest, control):
+    gates, code = entry_state(guest)
     assert gates == {BASE + 32 * vector for vector in range(256)}
     assert len(code) == offset_of("lazarus_gates") // 4096
-    assert states[1] == states[0]
-    assert all(map(is_randomized_range, states[2][0]))
+    with boot("mitigations=off pti=off") as other:
+        assert entry_state(other) == (gates, code)
+    assert all(map(is_randomized_range, entry_state(control)[0]))
 
 
-def test_ordinary_user_learns_nothing_at_any_byte_of_the_entry_pages(boot):
+def test_ordinary_user_learns_nothing_at_any_byte_of_the_entry_pages(guest, control):
     """Each byte answers just as an unmapped address does, in another boot with another layout and no stubs."""
-    with boot(STOCK_PTI) as guest:
-        unmapped = {bits: outcomes(guest, BASE, 16, bits) for bits in WIDTHS}
-    with boot("") as guest:
-        for bits in WIDTHS:
-            for start, size in (BASE, offset_of("lazarus_stubs_end")), (DATA, PAGE):
-                assert outcomes(guest, start, size, bits) == unmapped[bits]
-        assert_healthy(guest)
+    for bits in WIDTHS:
+        unmapped = outcomes(control, BASE, 16, bits)
+        for start, size in (BASE, offset_of("lazarus_stubs_end")), (DATA, PAGE):
+            assert outcomes(guest, start, size, bits) == unmapped
+    assert_healthy(guest)
 
 
-def test_single_step_in_a_stub_is_noticed(boot):
-    """Linux overlooks those after SYSENTER alone, which test_boots.py covers."""
-    with boot("") as guest:
-        after_push = BASE + 15 * 32 + 1
-        assert int.from_bytes(guest.probe("step"), "little") == after_push
-        assert_healthy(guest)
+def test_single_step_in_a_stub_is_noticed(guest):
+    """Linux overlooks only the steps after SYSENTER, which test_layouts.py covers."""
+    after_push = BASE + 15 * 32 + 1
+    assert int.from_bytes(guest.probe("step"), "little") == after_push
+    assert_healthy(guest)

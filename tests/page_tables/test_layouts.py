@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-import visible_map
-from probing import NOP, SELFTESTS, Probed, assert_healthy, audit, layout_of, run_selftests, run_workload
-from surveying import BOTH, FLARE_ALONE, STOCK_PTI
+from support import visible_map
+from support.probing import NOP, SELFTESTS, Probed, assert_healthy, audit, layout_of, run_selftests, run_workload
+from support.surveying import BOTH, FLARE_ALONE, STOCK_PTI
 from xenveil_lab import Kernel, LabError
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.xen, pytest.mark.long]
 
 SETTINGS = {"khide": 1, "kaslr": "function", "memory": 160, "vcpus": 1, "maxvcpus": 2}
 CR4_PCID = 1 << 17
@@ -29,7 +29,7 @@ def host(boot_host):
 
 
 def maps_of(guest, pti, pcid):
-    """With the probes' module, with two more, and with none."""
+    """Returns what user mode can probe with the probe module loaded, then with two more modules, and then with none."""
     found = []
     for step in "true", *MODULE_STEPS:
         # Init code is freed by a worker.
@@ -41,7 +41,7 @@ def maps_of(guest, pti, pcid):
 
 
 def boots(host, args, count):
-    """Every other one has PCID."""
+    """Boots the guest `count` times, and yields it with whether it uses PCID, which every second boot does."""
     for number in range(count):
         pcid = number % 2 == 0
         with Probed(host, "probed", args=args if pcid else f"{args} nopcid", **SETTINGS) as guest:
@@ -54,7 +54,7 @@ def leaked(report, sense=None):
 
 
 def assert_lives_on(guest):
-    """Ballooning, vCPU hotplug and NMIs. Signals and 32-bit programs are among the selftests."""
+    """Puts the guest through ballooning, vCPU hotplug and an NMI. The selftests cover signals and 32-bit programs."""
     for megabytes in 128, 160:
         guest.xl("mem-set", str(megabytes))
         guest.run(f"until [ $(( ($(cat {BALLOON}) + 512) / 1024 )) = {megabytes} ]; do sleep 0.1; done")
@@ -77,7 +77,7 @@ def assert_lives_on(guest):
 
 @pytest.fixture(scope="module")
 def control(host):
-    """Stock PTI: its map, and how the selftests end on this emulator."""
+    """Boots with stock PTI, and returns how the selftests end on this emulator, the layout, and the visible map."""
     with Probed(host, "control", args=STOCK_PTI, **SETTINGS) as guest:
         return run_selftests(guest), layout_of(guest), maps_of(guest, True, True)[0]
 
@@ -98,7 +98,7 @@ def test_lazarus_shows_the_same_in_every_boot(host, control, long):
         assert (report["failed"], set(leaked(report).values())) == ([], {0})
         if len(layouts) <= (2 if long else 1):
             assert_lives_on(guest)
-            # Last: on Bochs they make the kernel warn of a single step, as they do Debian's.
+            # The selftests run last, because on Bochs they make any kernel warn of a single step, Debian's too.
             assert run_selftests(guest) == control[0]
         maps += maps_of(guest, True, pcid)
 
@@ -118,7 +118,7 @@ def test_flare_shows_the_same_pages_in_every_boot(host, control, long):
         if not maps:
             assert guest.probe("peek", MODULE_CODE) == NOP * 8
             assert_lives_on(guest)
-            # Last: on Bochs they make the kernel warn of a single step, as they do Debian's.
+            # The selftests run last, because on Bochs they make any kernel warn of a single step, Debian's too.
             assert not long or run_selftests(guest) == control[0]
         maps += maps_of(guest, False, pcid)
 

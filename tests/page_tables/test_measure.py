@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: MIT
 """The audit's arithmetic against a naive walk, on seeded random tables, and its limits on hostile ones."""
 
-import dataclasses
 import random
 import struct
 import time
@@ -9,16 +8,41 @@ import tracemalloc
 
 import pytest
 
-from headers import assert_facts
-from visible_map import visible_map
-from xenveil import UntestableError, audit, guest_state, leaks, page_tables, ranges
-from xenveil.guest_state import Cpu
-from xenveil.layouts import Layout
-from xenveil.page_tables import GLOBAL, LARGE, NX, PMD, PRESENT, PTE, PUD, TOP, USER, WRITABLE, PageTables, index_at
-from xenveil.ranges import GIB, IMAGE_START, MODULES_END, MODULES_START, REGIONS_END, REGIONS_START, SLOT, STOCK_IMAGE
-from xenveil.shapes import Shapes
-from xenveil.survey import Survey
-from xenveil_lab import BUILD
+from support import BUILD
+from support.headers import assert_facts
+from support.visible_map import visible_map
+from xenveil import UntestableError
+from xenveil.commands import audit
+from xenveil.paging import leaks, page_tables, ranges
+from xenveil.paging.page_tables import (
+    GLOBAL,
+    LARGE,
+    NX,
+    PMD,
+    PRESENT,
+    PTE,
+    PUD,
+    TOP,
+    USER,
+    WRITABLE,
+    PageTables,
+    index_at,
+)
+from xenveil.paging.ranges import (
+    GIB,
+    IMAGE_START,
+    MODULES_END,
+    MODULES_START,
+    REGIONS_END,
+    REGIONS_START,
+    SLOT,
+    STOCK_IMAGE,
+)
+from xenveil.paging.shapes import Shapes
+from xenveil.paging.survey import Survey
+from xenveil.xen import guest_state
+from xenveil.xen.guest_state import Cpu
+from xenveil.xen.layouts import LayoutRecord
 
 ROOT, LONG_MODE = 2, 1 << 10
 
@@ -32,7 +56,7 @@ def table_entry(frame, flags=0):
 
 
 def random_image(draw):
-    """Few kinds of slot, in a pattern that repeats but for a few faults, so that look-alikes are many."""
+    """Returns tables whose slots repeat a short pattern with a few exceptions, so that many places look alike."""
 
     def leaf():
         return draw.randrange(1, 99) << 21 | PRESENT | draw.choice([0, NX]) | draw.choice([0, 0, GLOBAL])
@@ -45,10 +69,19 @@ def random_image(draw):
     return tables | {ROOT: [0] * 511 + [table_entry(3)], 3: [0] * 510 + [table_entry(4), 0], 4: slots}
 
 
+def look_of_slot(runs, fields):
+    pages = [None] * 512
+    for run in runs:
+        start, end = ((address - IMAGE_START) >> 12 for address in run[:2])
+        pages[start:end] = [tuple(run[fields])] * (end - start)
+    return hash(tuple(pages))
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_look_alikes_are_those_of_a_naive_walk(seed):
     draw = random.Random(seed)
-    read, first, size = reader(random_image(draw)), draw.randrange(490), draw.randint(1, 20)
+    tables, first, size = random_image(draw), draw.randrange(490), draw.randint(1, 20)
+    read = reader(tables)
     place = ranges.Range(
         IMAGE_START,
         MODULES_START,
@@ -57,18 +90,19 @@ def test_look_alikes_are_those_of_a_naive_walk(seed):
         range(-first, 513 - first - size),
         1,
     )
-    runs = visible_map(read, ROOT, ["image"])["image"]
+    # Slots with the same entry look the same, so the naive walk sees each kind of entry once, in the first slot.
+    runs = {
+        entry: visible_map(reader(tables | {4: [entry] + [0] * 511}), ROOT, ["image"])["image"]
+        for entry in set(tables[4])
+    }
     for sense, fields in {
         "all": slice(2, 6),
         "presence": slice(0, 0),
         "page_size": slice(2, 3),
         "nx": slice(3, 4),
     }.items():
-        pages = [None] * 512 * 512
-        for run in runs:
-            start, end = ((address - IMAGE_START) >> 12 for address in run[:2])
-            pages[start:end] = [tuple(run[fields])] * (end - start)
-        slots = [hash(tuple(pages[slot * 512 : slot * 512 + 512])) for slot in range(512)]
+        looks = {entry: look_of_slot(each, fields) for entry, each in runs.items()}
+        slots = [looks[entry] for entry in tables[4]]
         expected = "".join("01"[slots[first + shift :][:size] == slots[first:][:size]] for shift in place.shifts)
         assert leaks.look_alikes(Shapes(PageTables(read, [ROOT]), ROOT, sense), place) == int(expected, 2), sense
 
@@ -100,7 +134,7 @@ def examine(read):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_tables_that_point_anywhere_are_untestable(seed):
-    """Loops, tables outside of RAM, and tables that serve at several levels."""
+    """The random entries make loops, tables outside of RAM, and tables that serve at several levels."""
     draw = random.Random(seed)
     entries = [0, *(draw.randrange(12) << 12 | draw.getrandbits(9) | draw.choice([0, NX]) for _ in range(seed % 9 + 1))]
     with pytest.raises(UntestableError):
@@ -125,7 +159,7 @@ NOPS = [0x9090909090909090] * 512
 
 
 class Linux:
-    """The least that passes for its tables, with LAZARUS and KHide. The image is a slot of code and one of data."""
+    """The smallest tables that pass for Linux's with LAZARUS and KHide. The image has a slot each of code and data."""
 
     def __init__(self, image=STOCK_IMAGE + 64 * SLOT, direct_map=REGIONS_START + 5 * GIB):
         self.image, self.direct_map, self.vmalloc = image, direct_map, direct_map + (9 << 40)
@@ -192,14 +226,14 @@ def test_generated_kernel_passes_with_its_layers_and_is_found_without():
 
 def test_kaslr_does_not_pass_for_another_link_address():
     """CONFIG_PHYSICAL_START moves the image too, to the same place in every boot."""
-    linux, layout = Linux(STOCK_IMAGE + 8 * SLOT, REGIONS_START), Layout("base", 8 * SLOT, 400, 40, "")
+    linux, layout = Linux(STOCK_IMAGE + 8 * SLOT, REGIONS_START), LayoutRecord("base", 8 * SLOT, 400, 40, "")
     assert [linux.result("kaslr", layout=each) for each in (None, layout)] == [None, True]
     assert Linux(STOCK_IMAGE, REGIONS_START).result("kaslr", layout=layout) is False
 
 
 def test_kaslr_does_not_pass_for_an_image_that_should_have_moved():
-    linux, layout = Linux(STOCK_IMAGE), Layout("base", 0, 400, 40, "")
-    moved = dataclasses.replace(layout, virtual_offset=SLOT)
+    linux, layout = Linux(STOCK_IMAGE), LayoutRecord("base", 0, 400, 40, "")
+    moved = layout._replace(virtual_offset=SLOT)
     assert [linux.result("kaslr", layout=each) for each in (None, layout, moved)] == [True, True, False]
 
 
@@ -272,10 +306,13 @@ def test_damaged_kernel_gets_a_report_or_a_refusal(seed):
 
 
 def test_too_many_tables_are_refused_before_they_are_listed():
+    # The tables are packed beforehand, as that is slow while memory is traced. Each read still makes its own copy.
+    tables = {ROOT: struct.pack("<512Q", *[0] * 510, table_entry(1024), table_entry(1025))}
+    for frame in 1024, 1025, *range(1024 * 512, 1026 * 512):
+        tables[frame] = struct.pack("<512Q", *range(table_entry(frame * 512), table_entry(frame * 512 + 512), 4096))
+
     def read(frames):
-        for frame in frames:
-            count = 2 if frame == ROOT else 512
-            yield struct.pack("<512Q", *[0] * (512 - count), *(table_entry(frame * 512 + i) for i in range(count)))
+        return (bytes(memoryview(tables[frame])) for frame in frames)
 
     tracemalloc.start()
     try:
@@ -336,6 +373,7 @@ def test_odd_tables_within_the_limits_take_seconds(spoil):
     assert time.process_time() - start < 10
 
 
+@pytest.mark.xen
 def test_registers_agree_with_xens_header():
     facts = {f"offsetof(struct hvm_hw_cpu, {name})": offset for name, offset in guest_state.CPU_FIELDS.items()}
     facts |= {"sizeof(struct hvm_hw_cpu)": guest_state.CPU_SIZE, "HVM_SAVE_CODE(CPU)": guest_state.CPU_RECORD}

@@ -109,7 +109,7 @@ static void watch(xc_interface *xch, uint32_t domid, uint64_t gfn)
 
         printf("%lx\n", request->data);
 
-        /* This has Xen work out the type of the page's entries anew. */
+        /* These calls make Xen recalculate the type of the page's entries. */
         CHECK(!xendevicemodel_track_dirty_vram(dm, domid, gfn, 2, &dirty));
         CHECK(!xendevicemodel_track_dirty_vram(dm, domid, 0, 0, &dirty));
 
@@ -123,7 +123,7 @@ static void watch(xc_interface *xch, uint32_t domid, uint64_t gfn)
     puts("done");
 }
 
-/* By Xen's own injection: an instruction fetch has met poisoned memory. */
+/* Has Xen inject a machine check for an instruction fetch from a bad frame. */
 static void memory_error(xc_interface *xch, uint64_t mfn)
 {
     struct xen_mc registers = {
@@ -152,8 +152,9 @@ static void memory_error(xc_interface *xch, uint64_t mfn)
     CHECK(!xc_mca_op(xch, &exception));
 }
 
-/* A KHide command with all its arguments zero. */
-static int khide(xc_interface *xch, uint32_t domid, unsigned int cmd)
+/* Issues a KHide command with all arguments zero.  Returns NULL if it fails. */
+static struct xen_khide_op *khide(xc_interface *xch, uint32_t domid,
+                                  unsigned int cmd)
 {
     xencall_handle *call = xc_interface_xcall_handle(xch);
     struct xen_khide_op *op = xencall_alloc_buffer(call, sizeof(*op));
@@ -163,7 +164,20 @@ static int khide(xc_interface *xch, uint32_t domid, unsigned int cmd)
         .version = XEN_KHIDE_VERSION, .cmd = cmd, .domid = domid,
     };
 
-    return xencall2(call, __HYPERVISOR_hvm_op, HVMOP_khide, (uintptr_t)op);
+    return xencall2(call, __HYPERVISOR_hvm_op, HVMOP_khide,
+                    (uintptr_t)op) ? NULL : op;
+}
+
+/* Prints the fields of struct xen_khide_status, in their order. */
+static void print_counters(xc_interface *xch, uint32_t domid)
+{
+    const struct xen_khide_op *op = khide(xch, domid, XEN_KHIDE_status);
+    uint64_t fields[sizeof(op->u.status) / sizeof(uint64_t)];
+
+    CHECK(op);
+    memcpy(fields, &op->u.status, sizeof(fields));
+    for ( size_t i = 0; i < sizeof(fields) / sizeof(*fields); i++ )
+        printf("%lu\n", fields[i]);
 }
 
 int main(int argc, char **argv)
@@ -203,7 +217,9 @@ int main(int argc, char **argv)
     else if ( !strcmp(command, "memory-error") )
         memory_error(xch, number);
     else if ( !strcmp(command, "khide") )
-        print_errno(khide(xch, domid, number));
+        print_errno(!khide(xch, domid, number));
+    else if ( !strcmp(command, "counters") )
+        print_counters(xch, domid);
     else if ( !strcmp(command, "mem_access") )
     {
         xc_monitor_enable(xch, domid, &port);

@@ -54,9 +54,10 @@ const uint64_t flags[] = { 0x202, 0x302 };
 uint64_t target;
 
 /*
- * The target once more, under a watchpoint.  That traps after the instruction
- * which reads it, so perf takes its sample at the target.  QEMU gets that right
- * only for a far return.  The lower half is not watched, as it keeps changing.
+ * Holds a copy of the target's address, under a watchpoint.  The watchpoint
+ * traps after the instruction that reads the copy, so perf takes its sample at
+ * the target.  QEMU gets that right only for a far return.  The lower half is
+ * not watched, as it keeps changing.
  */
 volatile uint32_t watched[4] __attribute__((aligned(PAGE))) = { [2] = 0x33 };
 
@@ -151,7 +152,7 @@ static void count_sample(void)
         count_outcome("sample");
 }
 
-/* On QEMU a step can bring one more sample. */
+/* Every try collects samples, since on QEMU a step can produce one too. */
 static void try(const char *name, void (*way)(void))
 {
     if ( !sigsetjmp(resume, 0) )

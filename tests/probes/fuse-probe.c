@@ -92,7 +92,7 @@ int main(int argc, char **argv)
     must(mount("probe", argv[1], "fuse", 0, options));
     must(daemon(0, 0));
 
-    /* Until it is unmounted. */
+    /* The read fails once the file system is unmounted. */
     while ( read(device, &request, sizeof(request)) > 0 )
         serve(device);
 

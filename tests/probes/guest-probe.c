@@ -94,19 +94,25 @@ static void do_scan(char **argv)
 static void do_search(char **argv)
 {
     static uint8_t samples[MAX_SAMPLES][SAMPLE], found[MAX_SAMPLES];
-    static uint8_t filter[1 << 22], window[3 * PAGE];
+    static uint8_t window[3 * PAGE];
+    /*
+     * A hash table of the word at each shift of each sample.  An entry's
+     * number is 1 + sample * STRIDE + shift, and 0 ends a chain.
+     */
+    static uint16_t first[1 << 17], next[1 + MAX_SAMPLES * STRIDE];
     int ram = must(open("/sys/kernel/debug/probe/ram", O_RDONLY));
     size_t count = must(read(must(open(argv[0], O_RDONLY)), samples,
                              sizeof(samples))) / SAMPLE;
     uint64_t word;
 
-#define SLOT(word) filter[((word) * 0x9e3779b97f4a7c15) >> 42]
+#define SLOT(word) first[((word) * 0x9e3779b97f4a7c15) >> 47]
 
     for ( size_t s = 0; s < count; s++ )
         for ( size_t shift = 0; shift < STRIDE; shift++ )
         {
             memcpy(&word, samples[s] + shift, 8);
-            SLOT(word) = 1;
+            next[1 + s * STRIDE + shift] = SLOT(word);
+            SLOT(word) = 1 + s * STRIDE + shift;
         }
 
     for ( uint64_t page = 0; page <= hex(argv[1]); page += PAGE )
@@ -120,16 +126,16 @@ static void do_search(char **argv)
         {
             memcpy(&word, at, 8);
             word = ~word;
-            for ( size_t s = 0; SLOT(word) && s < count; s++ )
-                for ( size_t shift = 0; !found[s] && shift < STRIDE; shift++ )
-                {
-                    size_t i = 0;
+            for ( size_t entry = SLOT(word); entry; entry = next[entry] )
+            {
+                size_t s = (entry - 1) / STRIDE, shift = (entry - 1) % STRIDE;
+                size_t i = 0;
 
-                    while ( i < SAMPLE &&
-                            (samples[s][i] ^ (at - shift)[i]) == 0xff )
-                        i++;
-                    found[s] = i == SAMPLE;
-                }
+                while ( i < SAMPLE &&
+                        (samples[s][i] ^ (at - shift)[i]) == 0xff )
+                    i++;
+                found[s] |= i == SAMPLE;
+            }
         }
     }
 
@@ -145,7 +151,10 @@ static int open_event(struct perf_event_attr attr)
     return must(syscall(SYS_perf_event_open, &attr, 0, -1, -1, 0));
 }
 
-/* perf TRACEPOINT-ID: its hits in 100 calls of getppid(), and bytes sampled. */
+/*
+ * perf TRACEPOINT-ID: prints the tracepoint's hits in 100 calls of getppid(),
+ * and how many bytes of samples perf has recorded.
+ */
 static void do_perf(char **argv)
 {
     int sampler = open_event((struct perf_event_attr){
@@ -172,8 +181,8 @@ static void do_perf(char **argv)
 }
 
 /*
- * bpf KPROBE-ID VERDICT SECONDS: its hits in 100 calls of getppid(), under a
- * filter that returns VERDICT and stays loaded for SECONDS.
+ * bpf KPROBE-ID VERDICT SECONDS: prints the kprobe's hits in 100 calls of
+ * getppid(), under a filter that returns VERDICT and stays loaded for SECONDS.
  */
 static void do_bpf(char **argv)
 {
@@ -222,7 +231,10 @@ static void do_secret(char **argv)
     pause();
 }
 
-/* insmod FILE: the errno.  busybox would try again from a copy of its own. */
+/*
+ * insmod FILE: loads a module and prints the errno.  busybox's insmod would
+ * retry a failed load from its own copy of the file.
+ */
 static void do_insmod(char **argv)
 {
     int flags = strstr(argv[0], ".xz") ? MODULE_INIT_COMPRESSED_FILE : 0;
@@ -231,7 +243,7 @@ static void do_insmod(char **argv)
     printf("%d\n", syscall(SYS_finit_module, fd, "", flags) ? errno : 0);
 }
 
-/* fifo PID: gives it the highest real-time priority. */
+/* fifo PID: gives that process the highest real-time priority. */
 static void do_fifo(char **argv)
 {
     struct sched_param highest = { sched_get_priority_max(SCHED_FIFO) };
@@ -239,7 +251,7 @@ static void do_fifo(char **argv)
     must(sched_setscheduler(atoi(argv[0]), SCHED_FIFO, &highest));
 }
 
-/* hog SECONDS: spins at that priority. */
+/* hog SECONDS: spins at the highest real-time priority. */
 static void do_hog(char **argv)
 {
     time_t end = time(NULL) + atoi(argv[0]);

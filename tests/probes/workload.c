@@ -110,7 +110,7 @@ static void module_loop(int rounds)
     }
 }
 
-/* Each fault returns by IRET, as a system call does by SYSRET. */
+/* A page fault returns by IRET, whereas a system call returns by SYSRET. */
 static void fault_loop(int rounds)
 {
     static volatile char page[4096] __attribute__((aligned(4096)));

@@ -13,7 +13,7 @@
     result_;                            \
 })
 
-/* syscall, fork, file, socket and others.  Exits if any data comes back wrong. */
+/* Runs the named loop, such as "fork".  Exits if any data comes back wrong. */
 void run_loop(const char *name, int rounds);
 
 #endif

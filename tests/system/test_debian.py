@@ -6,18 +6,20 @@ import subprocess
 
 import pytest
 
-from probing import NOP, PROBES, assert_healthy, read_function
-from xenveil_lab import BUILD, Guest
-from xenveil_lab.common import HERE, TOP, tool
+from support import BUILD, TOP
+from support.probing import NOP, PROBES, assert_healthy, read_function
+from xenveil_lab import Guest
+from xenveil_lab.common import tool
+from xenveil_lab.initrd import GUEST_AGENT
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.xen, pytest.mark.long]
 
 AGENT_UNIT = """\
 [Unit]
 After=multi-user.target
 [Service]
 Type=idle
-ExecStart=/agent
+ExecStart=/guest-agent
 StandardInput=tty
 TTYPath=/dev/hvc0
 """
@@ -31,7 +33,7 @@ def make_root(folder):
     (units / "graphical.target.wants/agent.service").symlink_to("../agent.service")
     for getty in "serial-getty@hvc0.service", "getty.target":
         (units / getty).symlink_to("/dev/null")
-    for program in HERE / "guest/agent", PROBES / "guest-probe":
+    for program in BUILD / GUEST_AGENT, PROBES / "guest-probe":
         shutil.copy(program, extra)
     script = 'mkdir root; tar -xf "$0" -C root; cp -r extra/. root; "$1" root\n'
     script += "/sbin/mke2fs -q -t ext4 -d root debian.img 600M"

@@ -3,14 +3,19 @@
 
 import json
 
-from probing import STOCK_TEXT, address_of, assert_refused
-from xenveil_lab import BUILD, Guest
+import pytest
+
+from support import BUILD, XEN_SERIES
+from support.probing import STOCK_TEXT, address_of, assert_refused
+from xenveil_lab import Guest
+
+pytestmark = pytest.mark.xen
 
 CAUSE = "the running Xen is not xenveil's"
 
 
 def test_only_plain_guests_start(boot_host):
-    with boot_host("amd", hypervisor=BUILD / "lab/stock-xen/boot/xen-4.17-amd64.gz") as host:
+    with boot_host("amd", hypervisor=BUILD / f"lab/stock-xen/boot/xen-{XEN_SERIES}-amd64.gz") as host:
         for settings in {"khide": 1}, {"kaslr": "base"}, {"kaslr": "function"}:
             assert_refused(Guest(host, "refused", **settings), CAUSE, '"with xenveil"')
         for command, field in ("check refused.cfg", "detail"), ("doctor", "reason"):

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from xenveil_lab import BUILD
+from support import BUILD, XEN_SERIES
 
 
 @pytest.fixture
@@ -35,6 +35,7 @@ def lab(tmp_path):
     return run
 
 
+@pytest.mark.xen
 @pytest.mark.parametrize("host", ["amd", pytest.param("intel", marks=pytest.mark.long)])
 def test_run_brings_files_in_and_out(lab, tmp_path, host):
     name = 'it\'s $(a), "file"'
@@ -52,16 +53,18 @@ def test_run_brings_files_in_and_out(lab, tmp_path, host):
     assert (tmp_path / "a,disk").read_bytes().startswith(b"kept\n")
 
 
+@pytest.mark.xen
 def test_shell_on_stock_xen_and_a_missing_file(lab):
     status, output, errors = lab(
         *"shell --host amd --stock --get absent".split(), typed=b"echo $((6 * 7)) $(xl info)\n"
     )
     assert b"42 host" in output
-    assert re.search(rb"xen_version : 4\.17[.0-9]*(-pre)? ", output)
+    assert re.search(rf"xen_version : {XEN_SERIES}[.0-9]*(-pre)? ".encode(), output)
     assert status == 125
     assert "no file 'absent'" in errors
 
 
+@pytest.mark.xen
 def test_timeout_is_a_failure_of_the_lab(lab):
     status, _, errors = lab(*"run --host amd --timeout 3 script".split(), script=b"sleep 1000")
     assert status == 125

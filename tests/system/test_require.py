@@ -5,12 +5,14 @@ import subprocess
 
 import pytest
 
-from probing import STOCK_TEXT, address_of, audit
-from surveying import UNPROTECTED
-from xenveil_lab import BUILD, Guest, make_initrd
+from support import BUILD
+from support.probing import STOCK_TEXT, address_of, audit
+from support.surveying import UNPROTECTED
+from xenveil_lab import Guest, make_initrd
 from xenveil_lab.common import EMULATED_QEMU
 
 
+@pytest.mark.xen
 class TestOnStockXen:
     @pytest.fixture(scope="class")
     def host(self, boot_host):
@@ -24,7 +26,7 @@ class TestOnStockXen:
             assert "not xenveil's Xen" in host.run("xenveil status")
 
     def test_status_and_audit_count_every_required_layer(self, host):
-        """Paused, it is like a kernel that ignores the parameter."""
+        """The guest stays paused, so it stands for a kernel that ignores xenveil.require=."""
         required = ["kaslr", "fgkaslr", "diversity", "khide"]
         guest = Guest(host, "deaf", args=f"xenveil.require={','.join(required)}")
         assert guest.create("-p").status == 0
@@ -56,6 +58,7 @@ class TestOnStockXen:
         assert not guest.find()
 
 
+@pytest.mark.qemu
 @pytest.mark.parametrize(("args", "boots"), [("xenveil.require=kaslr", True), ("nokaslr xenveil.require=kaslr", False)])
 def test_kernel_is_an_ordinary_bzimage(tmp_path, args, boots):
     command = [

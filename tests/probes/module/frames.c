@@ -35,7 +35,9 @@ static int release(unsigned long gfn)
 	return khide(XEN_KHIDE_release, &op);
 }
 
-/* The page before it is the probe's too, and is not hidden. */
+/*
+ * Runs @probe on a spare page, hidden if KHide is on. The page before it is spare and not hidden.
+ */
 static int with_page(u64 first_word, int (*probe)(void *page, u8 *result), u8 *result)
 {
 	unsigned long pair = __get_free_pages(GFP_KERNEL, 1), page = pair + PAGE_SIZE;
@@ -109,14 +111,14 @@ static int port_into(void *page, u8 *result)
 	return 1;
 }
 
-/* Needs nox2apic. */
+/* The guest needs nox2apic for this probe, which reads the APIC through MMIO. */
 static int mmio_into(void *page, u8 *result)
 {
 	*result = 4 * REPEAT("1: rep movsl", page, APIC_BASE + APIC_LVR, 1);
 	return 1;
 }
 
-/* A page that has been given back is MMIO. */
+/* Xen treats a page that the guest has given back as MMIO, and emulates writes to it. */
 #define AFTER_MMIO(page, write) ({						\
 	unsigned long gfn = gfn_of((unsigned long)(page)) - 1, undone;		\
 										\
@@ -250,9 +252,9 @@ int probe_remap(unsigned long unused, u8 *result)
 }
 
 /*
- * Returns whether the mapping was refused, the errno of moving the page before
- * and the hidden page onto themselves, and a byte of the former. The errno is
- * EXDEV for a frame whose M2P entry is wrong.
+ * Returns whether the mapping was refused, the errnos of moving the preceding page and the hidden
+ * page onto themselves, and a byte of the preceding page. The errno is EXDEV for a frame whose M2P
+ * entry is wrong.
  */
 static int aftermath(bool refused, void *page, u8 *result)
 {
@@ -315,7 +317,7 @@ static int grant_over(void *page, u8 *result)
 	return aftermath(self_grant_is_refused(gfn - 1, gfn), page, result);
 }
 
-/* Only where KHide is on. */
+/* This probe is only for guests with KHide on, where Xen refuses each of these mappings. */
 int probe_refused_mapping(unsigned long which, u8 *result)
 {
 	static int (*const mappings[])(void *page, u8 *result) = {
@@ -389,7 +391,7 @@ int probe_fill(unsigned long room, u8 *result)
 	return err;
 }
 
-/* Hides an extent that has as many sites as one may, and patches the last. */
+/* Hides an extent with the most patch sites that Xen allows, and patches the last site. */
 int probe_most_sites(unsigned long unused, u8 *result)
 {
 	const unsigned int nr = XEN_KHIDE_MAX_EXTENT_SITES, order = get_order(2 * nr);

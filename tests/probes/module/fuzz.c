@@ -41,7 +41,7 @@ static u64 any(struct fuzzer *f)
 	return below(f, 2) ? value >> below(f, 64) : ~(u64)below(f, 4);
 }
 
-/* Mostly sensible, or no call would get past the first check. */
+/* Values are mostly sensible, because otherwise no call would get past Xen's first check. */
 static u64 mostly(struct fuzzer *f, u64 sensible)
 {
 	return below(f, 12) ? sensible : any(f);
@@ -80,7 +80,7 @@ static u64 some_buffer(struct fuzzer *f, void *sensible)
 	}
 }
 
-/* Few places, so that patches meet sites; the last runs over a page. */
+/* Sites have few offsets, so that random patches hit them. The last one crosses a page boundary. */
 static u32 site_offset(unsigned int index)
 {
 	return index < MAX_LIST - 1 ? index * 16 : PAGE_SIZE - 2;
@@ -178,7 +178,9 @@ static void disturb_frames(struct fuzzer *f)
 		READ_ONCE(*(u64 *)__va(PFN_PHYS(gfn)));
 		break;
 	default:
-		/* Over a frame that is there, this would use up the domain's headroom. */
+		/*
+		 * Populating over a frame that is still there would use up the domain's headroom.
+		 */
 		if (reservation(XENMEM_decrease_reservation, gfn, order) ||
 		    READ_ONCE(*(u64 *)__va(PFN_PHYS(gfn))) == ~0ULL || !below(f, 100))
 			reservation(XENMEM_populate_physmap, gfn, order);

@@ -80,7 +80,7 @@ static noinline u8 long_jump(void)
 	return 0;
 }
 
-/* Its five bytes lie on both sides of a page boundary. */
+/* The five bytes of this jump lie on both sides of a page boundary. */
 static noinline u8 split_jump(void)
 {
 	asm goto(".balign 4096, 0x90; .skip 4094, 0x90\n"
@@ -117,7 +117,7 @@ static noinline void tail_call(u8 *byte)
 	static_call_cond(probe_call)(byte);
 }
 
-/* 0: no function, 1: mark(), 2: the function that returns 0. */
+/* @which picks the call's target: 0 for none, 1 for mark(), and 2 for __static_call_return0(). */
 int probe_static_call(unsigned long which, u8 *result)
 {
 	static_call_update(probe_call, which == 1 ? &mark :

@@ -33,7 +33,7 @@ static const struct {
 	PROBE(peek), PROBE(touch), PROBE(jump), PROBE(stack), PROBE(nmis), PROBE(step),
 };
 
-/* This domain, and the one that it shares grants with. */
+/* The ids of this domain, and of the domain that it shares grants with. */
 unsigned int domid, peer;
 module_param(domid, uint, 0600);
 module_param(peer, uint, 0600);
@@ -93,7 +93,9 @@ static const struct file_operations run_fops = {
 	.read = run_read,
 };
 
-/* /proc/kcore reads 8 bytes at a time, each of which Xen would emulate. */
+/*
+ * Copies whole pages, because /proc/kcore reads 8 bytes at a time and Xen would emulate each read.
+ */
 static ssize_t ram_read(struct file *file, char __user *to, size_t size, loff_t *pos)
 {
 	static u8 bounce[PAGE_SIZE];

@@ -22,7 +22,7 @@ int probe_peek(unsigned long address, u8 *result)
 	return copy_from_kernel_nofault(result, (void *)address, 8) ?: 8;
 }
 
-/* Writes back what is there. */
+/* Tests whether the address is writable, by writing back the byte that is there. */
 int probe_touch(unsigned long address, u8 *result)
 {
 	if (probe_peek(address, result) < 0)
@@ -58,14 +58,14 @@ static int count_nmi(unsigned int type, struct pt_regs *regs)
 {
 	in_stubs += regs->ip >= LAZARUS_BASE && regs->ip < LAZARUS_END;
 	watched += regs->ip - watch_start < watch_size;
-	/* The sender reads the other two after this one. */
+	/* probe_nmis() reads the other two counters only after it has seen this one change. */
 	smp_store_release(&taken, taken + 1);
 	return NMI_HANDLED;
 }
 
 /*
- * Run on another CPU than NMI_TARGET. Counts the NMIs taken, those in a stub,
- * and those between two offsets into the stubs, which are the halves of @range.
+ * Must run on another CPU than NMI_TARGET. Counts the NMIs taken, those in a stub, and those
+ * between two offsets into the stubs, which are the halves of @range.
  */
 int probe_nmis(unsigned long range, u8 *result)
 {
@@ -109,8 +109,8 @@ static int note_step(struct notifier_block *block, unsigned long event, void *da
 }
 
 /*
- * Enters the stub of a trap that does nothing with the trap flag set, as no CPU
- * would. Returns the address of the first single step that the kernel notices.
+ * Enters the stub of a harmless trap with the trap flag set, which no CPU would do. Returns the
+ * address of the first single step that the kernel notices.
  */
 int probe_step(unsigned long unused, u8 *result)
 {

@@ -48,7 +48,7 @@ int probe_alias(unsigned long code, u8 *result)
 	return RESULT_SIZE;
 }
 
-/* One load, of which half is in the page. */
+/* Makes one 8-byte load that has only half of its bytes in the page, and returns that half. */
 static int cross(unsigned long code, long offset, int shift, u8 *result)
 {
 	void *alias = map_between(code);
@@ -125,7 +125,7 @@ int probe_gather(unsigned long code, u8 *result)
 			    "vpgatherdd %%ymm2, (%0, %%ymm1, 4), %%ymm0; vmovdqu %%ymm0, (%1)", 32);
 }
 
-/* An aligned load of itself: the very bytes that the emulator has just fetched. */
+/* The instruction loads its own bytes, which Xen's emulator has just fetched in order to run it. */
 int probe_self(unsigned long unused, u8 *result)
 {
 	asm volatile(".balign 8; 1: mov 1b(%%rip), %%rax" : "=a" (*(u64 *)result));

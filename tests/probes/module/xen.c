@@ -16,10 +16,10 @@
 
 unsigned long foreign_gfn;
 
-/* For dom0 to watch or replace. */
+/* dom0 watches or replaces this page in the tests. */
 static u64 spare[PAGE_SIZE / sizeof(u64)] __aligned(PAGE_SIZE);
 
-/* An argument whose last field lies in the code, and that Xen gives back. */
+/* Sets an HVM parameter from an argument whose value field lies in the code, and reads it back. */
 int probe_hypercall(unsigned long code, u8 *result)
 {
 	struct xen_hvm_param *set, get = {
@@ -86,7 +86,10 @@ int probe_map_grant(unsigned long ref, u8 *result)
 	return probe_load((unsigned long)page_address(page), result);
 }
 
-/* Through the count of the APIC timer, which Xen guests leave masked. Needs nox2apic. */
+/*
+ * Copies code into the count of the APIC timer, which Xen guests leave masked, and reads it back.
+ * The guest needs nox2apic.
+ */
 int probe_mmio(unsigned long code, u8 *result)
 {
 	void __iomem *reg = (void __iomem *)APIC_BASE + APIC_TMICT, *to = reg;
@@ -97,7 +100,7 @@ int probe_mmio(unsigned long code, u8 *result)
 	return sizeof(u32);
 }
 
-/* Xen logs the printable ones of the page's first 128 bytes. */
+/* Writes the page's first 128 bytes to the debug port, and Xen logs those that are printable. */
 int probe_port(unsigned long code, u8 *result)
 {
 	outsb(DEBUG_PORT, "port<", 5);
@@ -119,7 +122,7 @@ int probe_store(unsigned long value, u8 *result)
 	return sizeof(u64);
 }
 
-/* A call that only the peer's monitor may make. */
+/* Makes a call about the peer that only the peer's monitor may make. */
 int probe_mem_access(unsigned long unused, u8 *result)
 {
 	struct {

@@ -74,7 +74,7 @@ void probe_trace(struct seq_file *out, unsigned long unused)
 	barrier();
 }
 
-/* 0 and 1 set the label. More than that is how often to run through it. */
+/* An argument of 0 or 1 turns the jump label off or on. A larger one is how often to run it. */
 void probe_label(struct seq_file *out, unsigned long argument)
 {
 	unsigned long taken = 0;
@@ -149,7 +149,7 @@ void probe_calls(struct seq_file *out, unsigned long unused)
 		   chosen, this_cpu_read(per_cpu_word), "on", "the", "stack");
 }
 
-/* Both ways through each of the stubs' shortcuts. */
+/* Takes both the fast and the slow path of each call for which the stubs have a shortcut. */
 void probe_shortcuts(struct seq_file *out, unsigned long unused)
 {
 	static struct user_namespace empty;

@@ -53,7 +53,7 @@ static ssize_t ask(struct file *file, const char __user *text, size_t size, loff
 	struct seq_file *out = file->private_data;
 	char question[64] = "";
 
-	/* On the stack and of a size that varies, for hardened usercopy to check. */
+	/* The buffer is on the stack and the size varies, so that hardened usercopy checks it. */
 	if (size >= sizeof(question) || copy_from_user(question, text, size))
 		return -EINVAL;
 

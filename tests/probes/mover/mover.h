@@ -13,7 +13,7 @@ probe_fn probe_die, probe_spin, probe_hold, probe_stain;
 /* features.c */
 probe_fn probe_fixups, probe_warn, probe_trace, probe_label, probe_calls, probe_shortcuts;
 
-/* Spelt in bytes, since the build turns _THIS_IP_ into a home address. */
+/* This lea is spelt in bytes, since the build turns _THIS_IP_ into the address that never moves. */
 #define REAL_IP_IN_RAX	".byte 0x48, 0x8d, 0x05, 0, 0, 0, 0;"
 
 static __always_inline unsigned long real_ip(void)

@@ -22,7 +22,7 @@ static noinline unsigned long real_text(void)
 {
 	unsigned long real, home;
 
-	/* The two are a few bytes apart, and a generation is whole pages from home. */
+	/* The two addresses are a few bytes apart, plus the whole pages that the code has moved. */
 	asm volatile(REAL_IP_IN_RAX "lea 0(%%rip), %1" : "=a" (real), "=r" (home));
 	return (unsigned long)THIS_MODULE->mem[MOD_TEXT].base + ((real - home + 16) & PAGE_MASK);
 }
@@ -32,7 +32,10 @@ static __always_inline unsigned long stored_return_address(void)
 	return READ_ONCE(((unsigned long *)__builtin_frame_address(0))[1]);
 }
 
-/* The code, its home, the stack, and the return address as it is stored. */
+/*
+ * Prints where the code runs, where it was loaded, the stack pointer, and the return address as it
+ * is stored on the stack.
+ */
 void probe_where(struct seq_file *out, unsigned long unused)
 {
 	seq_printf(out, "%lx %lx %lx %lx", real_text(),
@@ -40,7 +43,7 @@ void probe_where(struct seq_file *out, unsigned long unused)
 		   stored_return_address());
 }
 
-/* The frame, and whether it can be written and executed. */
+/* Prints the frame behind an address, and whether it can be written and executed. */
 void probe_mapping(struct seq_file *out, unsigned long address)
 {
 	unsigned int level;
@@ -50,7 +53,7 @@ void probe_mapping(struct seq_file *out, unsigned long address)
 		seq_printf(out, "%lx %d %d", pte_pfn(value), !!pte_write(value), pte_exec(value));
 }
 
-/* This many addresses of the code, each from another generation. */
+/* Prints @count addresses of the module's code, with a move between each and the next. */
 void probe_sample(struct seq_file *out, unsigned long count)
 {
 	for (unsigned long last = 0, now; count && !fatal_signal_pending(current); last = now) {
@@ -63,7 +66,7 @@ void probe_sample(struct seq_file *out, unsigned long count)
 	}
 }
 
-/* Bytes of the code, read through the generation that is running and through its home. */
+/* Prints a word of the code as read where it is running, and a word as read where it was loaded. */
 void probe_leak(struct seq_file *out, unsigned long unused)
 {
 	unsigned long flags, real, home = _THIS_IP_;
@@ -119,7 +122,7 @@ static unsigned int count_code_addresses(const unsigned long *word, const unsign
 	return count;
 }
 
-/* How many words of the sleeper's stacks point into the code in which it fell asleep. */
+/* Prints how many words of the sleeper's stacks point into the code in which it fell asleep. */
 void probe_scan(struct seq_file *out, unsigned long unused)
 {
 	unsigned long *sp = (unsigned long *)sleeper->thread.sp, *own = sleeper->stack;
@@ -130,7 +133,7 @@ void probe_scan(struct seq_file *out, unsigned long unused)
 	seq_printf(out, "%x", count);
 }
 
-/* What it has added up, and one of its return addresses as stored before and after. */
+/* Wakes the sleeper. Prints its sum, and a stored return address before and after its sleep. */
 void probe_wake(struct seq_file *out, unsigned long unused)
 {
 	complete(&woken);
@@ -143,7 +146,7 @@ static int end_inside(void *unused)
 	kthread_complete_and_exit(&finished, 0);
 }
 
-/* This many threads end without returning from the module. */
+/* Starts @count threads that end without returning from the module. */
 void probe_die(struct seq_file *out, unsigned long count)
 {
 	while (count-- && !IS_ERR(kthread_run(end_inside, NULL, "mortal"))) {
@@ -164,7 +167,7 @@ static noinline unsigned long fibonacci(unsigned long n)
 	return before + fibonacci(n - 2);
 }
 
-/* Computes without leaving the module, until it has been in this many places or 2 min are over. */
+/* Computes without leaving the module, until the code has been in @wanted places, or for 2 min. */
 void probe_spin(struct seq_file *out, unsigned long wanted)
 {
 	unsigned long end = jiffies + 120 * HZ, rested = jiffies, last = 0, places = 0, wrong = 0;
@@ -176,7 +179,7 @@ void probe_spin(struct seq_file *out, unsigned long wanted)
 		places += now != last;
 		last = now;
 
-		/* Or RCU would complain on a busy machine. */
+		/* Without an occasional rest, RCU would report a stall on a busy machine. */
 		if (time_after(jiffies, rested + 5 * HZ)) {
 			cond_resched();
 			rested = jiffies;
@@ -186,7 +189,10 @@ void probe_spin(struct seq_file *out, unsigned long wanted)
 	seq_printf(out, "%lx %lx", places, wrong);
 }
 
-/* Runs for this many milliseconds where nothing can carry it along. The code before and after. */
+/*
+ * Spins with interrupts off, so that no move can carry this call along. Prints the address of the
+ * code before and after.
+ */
 void probe_hold(struct seq_file *out, unsigned long milliseconds)
 {
 	unsigned long before, after;
@@ -201,7 +207,7 @@ void probe_hold(struct seq_file *out, unsigned long milliseconds)
 	seq_printf(out, "%lx %lx", before, after);
 }
 
-/* How many marks an earlier call has left on the unused part of this stack. It leaves new ones. */
+/* Prints how many marks an earlier call has left on the unused stack, and leaves new ones. */
 void probe_stain(struct seq_file *out, unsigned long unused)
 {
 	/* The lowest word of a task's stack is its canary. */

@@ -5,15 +5,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from xenveil import moving_modules
-from xenveil_lab import BUILD, PlainGuest, make_initrd
+from support import BUILD
+from xenveil.xen import moving_modules
+from xenveil_lab import PlainGuest, make_initrd
 from xenveil_lab.agent import Agent
 from xenveil_lab.common import tool
 
 PROBES = BUILD / "probes"
 PERIOD = "/sys/module/adelie/parameters/period_ms"
 DEVICE_DRIVERS = ("e1000", "e1000e", "nvme", "xhci-pci", "usb-storage", "fuse", "ext4")
-# In turns. With a thread each, QEMU 7.2 can trap on an INT3 that the other CPU has already patched out.
+# The two CPUs take turns on one thread. With a thread each, QEMU 7.2 can trap on an INT3 that the other CPU has already
+# patched out.
 TWO_CPUS = ("-smp", "2", "-accel", "tcg,thread=single")
 
 # The second NIC goes into a namespace of its own, so that packets to it cross the wire.
@@ -31,7 +33,7 @@ until [ -e /dev/nvme0n1 ] && [ -e /dev/sda ]; do usleep 100000; done
 mount /dev/nvme0n1 /mnt; touch /fused; /fuse-probe /fused
 """
 
-# Each prints /data after it has been through the drivers.
+# Each of the TRANSFERS prints /data after it has been through the drivers.
 _STORE = "dd if=/data of={0} bs=256k conv=fsync 2>/dev/null; echo 3 >/proc/sys/vm/drop_caches; head -c $size {0}"
 _FETCH = "until {0} 1 -e sh -c 'cat >/run/got' 2>/dev/null; do usleep 100000; done; cat /run/got"
 TRANSFERS = {
@@ -44,7 +46,7 @@ TRANSFERS = {
 
 
 def report(guest: Agent) -> dict[str, Any]:
-    return moving_modules.parse(guest.run("cat /proc/adelie"))
+    return dict(moving_modules.parse(guest.run("cat /proc/adelie")))
 
 
 def moves(guest: Agent) -> dict[str, int]:
@@ -56,7 +58,7 @@ def set_period(guest: Agent, milliseconds: int) -> None:
 
 
 def ask(guest: Agent, probe: str, argument: int = 0) -> str:
-    """Of tests/probes/mover."""
+    """Runs a probe of the module in tests/probes/mover, and returns its answer."""
     return guest.run(f"exec 3<>/sys/kernel/debug/mover; echo {probe} {argument:x} >&3; cat <&3", 300)
 
 
@@ -65,7 +67,7 @@ def numbers(guest: Agent, probe: str, argument: int = 0) -> list[int]:
 
 
 def new_data(guest: Agent, kib: int) -> str:
-    """Returns its checksum."""
+    """Fills the guest's /data with random bytes, and returns their checksum."""
     return guest.run(f"head -c {kib << 10} /dev/urandom >/data; md5sum </data")
 
 
@@ -76,7 +78,7 @@ def transfer(guest: Agent, name: str) -> str:
 def with_devices(
     kernel: Path, drivers: Iterable[Path], scratch: Path, args: str = "", options: Iterable[str] = ()
 ) -> PlainGuest:
-    """On QEMU alone. Its two NICs are wired to each other and to nothing else."""
+    """Returns a guest on QEMU alone, with NVMe and USB disks, and two NICs that are wired only to each other."""
     for name in "nvme", "usb":
         (scratch / f"{name}.img").unlink(missing_ok=True)
         tool("mke2fs", "-q", "-t", "ext4", "-b", "4096", scratch / f"{name}.img", "128M")

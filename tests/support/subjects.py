@@ -10,8 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from xenveil_lab import BUILD, LabError
-from xenveil_lab.common import TOP, built, printable
+from support import BUILD, TOP
+from xenveil_lab import LabError
+from xenveil_lab.build import built
+from xenveil_lab.common import printable
 
 PLUGIN = BUILD / "guest/headers/scripts/gcc-plugins/diversify.so"
 SMALL_CONFIG = TOP / "tests/diversity/small.config"
@@ -29,7 +31,7 @@ def plugin_flags(seed_file: Path, *settings: str) -> list[str]:
 
 
 def shell(script: str, folder: Path, **variables: str) -> float:
-    """Returns the CPU seconds that it took."""
+    """Runs a script, and returns the CPU seconds that it took."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MAKE", "MFLAGS"))}
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     done = subprocess.run(
@@ -52,7 +54,7 @@ class Program:
     configure: str
     make: str
     own_tests: str
-    # Each reads $TEXT.
+    # Each workload is a shell command. Those that need an input file find it in $TEXT.
     workloads: Mapping[str, str]
 
     def build(self, folder: Path, flags: list[str]) -> None:
@@ -96,7 +98,7 @@ PROGRAMS = {
 
 
 def side_kernel(name: str, *options: str, **variables: str) -> Path:
-    """Its folder. The cache keeps it. Later options override earlier ones."""
+    """Builds a kernel beside the guest's, or takes it from the cache, and returns its folder. Later options win."""
     with tempfile.NamedTemporaryFile("w") as config:
         print(*options, sep="\n", file=config, flush=True)
         environment = {**os.environ, "SEED_FILE": "", "KERNEL_CONFIG": config.name, **variables}
@@ -111,6 +113,6 @@ def small_kernel(setting: str, seed: int, name: str = "", **variables: str) -> P
 
 
 def cloud_kernel() -> Path:
-    """Debian's cloud configuration. Its debug information would take as long again."""
+    """Builds Debian's cloud configuration, without the debug information, which would double the time."""
     debug = "# CONFIG_DEBUG_INFO_DWARF_TOOLCHAIN_DEFAULT is not set\nCONFIG_DEBUG_INFO_NONE=y"
     return side_kernel("cloud", built(BUILD / "lab/debian-6.12/config").read_text(), debug)

@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from xenveil.guest_state import PAGE, Cpu
-from xenveil.survey import Survey
+from xenveil.paging.survey import Survey
+from xenveil.xen.guest_state import PAGE, Cpu
 from xenveil_lab import PlainGuest
 
 # Kernel command lines.
@@ -54,7 +54,7 @@ class Surveyed(PlainGuest):
             return [os.pread(ram.fileno(), PAGE, offset) or None for offset in offsets]
 
     def survey(self) -> Survey:
-        """QEMU's monitor does not show the system-call MSRs."""
+        """Surveys the guest's page tables. The system-call MSRs count as 0, as QEMU's monitor does not show them."""
         self.monitor("stop")
         try:
             registers = dict(re.findall(r"(\w+)= *([0-9a-f]+)", self.monitor("info registers")))

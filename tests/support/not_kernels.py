@@ -4,11 +4,12 @@
 import shutil
 import subprocess
 
-from xenveil_lab import BUILD, make_initrd
+from support import BUILD
+from xenveil_lab import make_initrd
 
 GRUB = BUILD / "lab/grub/usr/lib/grub-xen"
 
-# What each is said to be, and what to name instead.
+# For each file, the words of its refusal that say what it is, and what to name instead.
 WORDS = {
     "pvh-grub": ("is GRUB", "guest's own kernel"),
     "pv-grub": ("is GRUB", "pygrub"),

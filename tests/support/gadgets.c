@@ -99,7 +99,9 @@ static bool decode(csh capstone, cs_insn *insn, size_t at, size_t size)
     return cs_disasm_iter(capstone, &bytes, &left, &address, insn);
 }
 
-/* Backwards, as a gadget is an instruction and the gadget after it. */
+/*
+ * The scan runs backwards, as a gadget is an instruction and a shorter gadget.
+ */
 static void print_gadgets(csh capstone, cs_insn *insn, size_t size)
 {
     memset(depth, NO_GADGET, size + 1);

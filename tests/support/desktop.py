@@ -10,8 +10,9 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from support import BUILD
 from xenveil import LAYERS
-from xenveil_lab import BUILD, Guest, Host, Kernel, make_initrd
+from xenveil_lab import Guest, Host, Kernel, make_initrd
 from xenveil_lab.common import tool
 from xenveil_lab.guest import Setting
 
@@ -22,7 +23,7 @@ DEVICES = {
     "storage": ("--disk", "vdev=xvda,backendtype=phy,target=/lab/disk.img"),
 }
 APP_DRIVERS = ("xen-blkfront", "xen-netfront", "ext4")
-# Without an address of its own the bridge would take its port's, which every backend's ports have.
+# The bridge gets its own MAC address. Otherwise it would take its port's, which all backends' ports share.
 SET_UP_DOM0 = f"""
 modprobe -a bridge xen-netback
 brctl addbr xenbr0; ip link set xenbr0 address 02:00:00:00:00:01
@@ -34,7 +35,7 @@ ip address add {CLIENT}/24 dev eth0; ip link set eth0 up
 for _ in 1 2 3 4 5; do ping -c 1 -W 1 {SERVER} >/dev/null && break; done
 mount /dev/xvda /mnt
 """
-# The checksum is of what comes back from the disk.
+# Dropping the caches makes the checksum that of what comes back from the disk.
 FETCH = (
     "timeout 20 wget -q -O /mnt/{0} http://"
     + SERVER
@@ -61,7 +62,7 @@ class Desktop:
         for kind, device in DEVICES.items():
             tool(BUILD / "bin/xenveil", "driver-domain", kind, "-o", folder, *device, *options)
 
-        # The same layers as its driver domains.
+        # The client copies these keys from the network domain, so that it has the same layers.
         lines = (line.partition(" = ") for line in (folder / "net.cfg").read_text().splitlines())
         self._settings: dict[str, Setting] = {
             **{key: value.strip('"') for key, _, value in lines if key in ("kernel", "cmdline", "kaslr", "khide")},
@@ -80,7 +81,7 @@ class Desktop:
         return found | {"/lab/www/file": self.folder / "file", "/lab/disk.img": self.folder / "disk"}
 
     def client(self, host: Host, name: str = "app", **settings: Setting) -> Guest:
-        """Writes its config into the folder."""
+        """Returns a client of the driver domains, and writes its config into dom0's copy of the folder."""
         guest = Guest(host, name)
         guest.settings |= self._settings | settings
         host.put(f"{self.folder}/{name}.cfg", guest.config().encode())

@@ -7,7 +7,8 @@ import subprocess
 
 from elftools.elf.elffile import ELFFile
 
-from xenveil_lab import BUILD
+from support import BUILD
+from support.cache import cached
 
 COMPRESSORS = {
     "gzip": "gzip -1 -n",
@@ -21,7 +22,13 @@ COMPRESSORS = {
 
 
 def _filter(command, data):
-    return subprocess.run([*command.split(), "-c"], input=data, capture_output=True, check=True).stdout
+    def run():
+        return subprocess.run([*command.split(), "-c"], input=data, capture_output=True, check=True).stdout
+
+    # Several modules pack the whole kernel, and the slower compressions take seconds over it.
+    if len(data) < 1 << 20 or command.startswith(("lz4", "lzop", "zstd")):
+        return run()
+    return (cached([command, data], lambda folder: (folder / "output").write_bytes(run())) / "output").read_bytes()
 
 
 def _payload_range(image):
@@ -35,7 +42,7 @@ def our_kernel():
 
 
 def payload(image):
-    """The ELF file with its relocations."""
+    """Returns a bzImage's decompressed payload: the ELF file with its relocations."""
     start, end = _payload_range(image)
     return _filter("lz4 -d" if image[start] == 0x02 else "zstd -d", image[start : end - 4])
 
@@ -45,7 +52,7 @@ def elf_size(payload):
 
 
 def repack(image, payload, compression="lz4", claimed_size=None):
-    """Good for the domain builder only: the decompressor is left out."""
+    """Returns a bzImage with another payload. Only the domain builder can boot it, as it lacks the decompressor."""
     packed = _filter(COMPRESSORS[compression], payload)
     if compression != "gzip":
         packed += struct.pack("<I", claimed_size or len(payload))

@@ -9,9 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from xenveil import source_lines
+from support import TOP
 from xenveil.elf import Elf
-from xenveil_lab.common import TOP, tool
+from xenveil.kernel import source_lines
+from xenveil_lab.common import tool
 
 # Tables that stay readable after boot: the size of a row, and how many addresses of code it starts with.
 OTHER_TABLES = {"__ex_table": (12, 2), "__bug_table": (12, 1), "__jump_table": (16, 2), "static_call_sites": (8, 1)}
@@ -20,13 +21,13 @@ OTHER_TABLES = {"__ex_table": (12, 2), "__bug_table": (12, 1), "__jump_table": (
 class Function(NamedTuple):
     address: int
     size: int
-    # With the source file, and a number to tell equal names apart. It is the same in every build.
+    # The source file, the symbol's name, and a number to tell equal names apart. The triple is the same in every build.
     name: tuple[str, str, int]
     diversified: bool
 
 
 def compile_scanner(folder: Path) -> Path:
-    source = TOP / "tests/bench/gadgets.c"
+    source = TOP / "tests/support/gadgets.c"
     tool("gcc", "-O2", "-Wall", "-Wextra", "-Werror", "-o", folder / "gadgets", source, "-lcapstone")
     return folder / "gadgets"
 
@@ -68,7 +69,7 @@ class Census:
         for address, (name, size) in sorted(sized.items()):
             file = lines.get(address, ("", 0))[0]
             diversified = file.endswith((".c", ".h")) or file in filtered
-            # What is inlined at a function's start differs from build to build.
+            # Diversified functions go without their file, since what is inlined at their start differs between builds.
             file = "" if diversified else file or "asm in C files"
             seen[file, name] += 1
             found.append(Function(address, size, (file, name, seen[file, name]), diversified))
@@ -92,6 +93,6 @@ class Census:
         return self._table("orc_unwind_ip", 4, 1)
 
     def places_in_other_tables(self) -> set[int]:
-        """And in kallsyms."""
+        """Returns the addresses of code that kallsyms and the readable tables other than ORC give away."""
         tables = (self._table(name, *shape) for name, shape in OTHER_TABLES.items())
         return {function.address for function in self.functions}.union(*tables)

@@ -10,7 +10,7 @@ import struct
 import sys
 
 FRAME, NX = 0xFFFFFFFFFF000, 1 << 63
-# Left out: the CPU entry area and espfix, which are drawn on their own.
+# The ranges leave out the CPU entry area and espfix, whose places Linux randomizes separately.
 RANGES = {
     "regions": (0xFFFF888000000000, 0xFFFFFE0000000000),
     "image": (0xFFFFFFFF80000000, 0xFFFFFFFFC0000000),
@@ -56,7 +56,7 @@ def visible_map(read, root, names, only_global=False):
 
 
 def probed_map(read, cr3, pti):
-    """Without PTI the regions are left out: spelt out, their dummies come to millions of runs."""
+    """Returns the map that user mode can probe. Without PTI it omits "regions", whose dummies make millions of runs."""
     root = (cr3 & FRAME) >> 12
     if not pti:
         return visible_map(read, root, ["image", "modules"])
@@ -66,7 +66,7 @@ def probed_map(read, cr3, pti):
 
 if __name__ == "__main__":
     sys.path.append("/usr/bin/xenveil")
-    from xenveil.guest_state import GuestState
+    from xenveil.xen.guest_state import GuestState
 
     guest = GuestState(int(sys.argv[1]))
     with guest.paused():

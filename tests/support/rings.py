@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from moving import PROBES
+from support.moving import PROBES
 from xenveil_lab import Guest, Host, Kernel, make_initrd
 from xenveil_lab.common import tool
 from xenveil_lab.guest import Setting
@@ -15,7 +15,7 @@ FRONT_DRIVERS = ("xen-blkfront", "xen-netfront", "ext4", "fuse")
 
 
 def files(scratch: Path, back: Iterable[Path], front: Iterable[Path], extras: Iterable[Path] = ()) -> dict[str, Path]:
-    """For the host."""
+    """Returns the files that dom0 needs in order to boot both guests, by their names there."""
     tool("mke2fs", "-q", "-F", "-t", "ext4", "-b", "4096", scratch / "disk.img", "12M")
     probes = [PROBES / "guest-probe", PROBES / "fuse-probe", *extras]
     return {
@@ -45,7 +45,7 @@ def _attach(front: Guest, back: Guest) -> None:
 
 @contextlib.contextmanager
 def pair(host: Host, stem: str, args: str = "", **settings: Setting) -> Iterator[tuple[Guest, Guest]]:
-    """The client and its server. The stem is the name of the scratch folder that files() had."""
+    """Yields the client and its server, connected. `stem` is the name of the scratch folder that files() was given."""
     with (
         Guest(host, "back", "xenveil", args, ramdisk=f"/lab/{stem}-back", **settings) as back,
         Guest(host, "front", "xenveil", args, ramdisk=f"/lab/{stem}-front", **settings) as front,
@@ -55,6 +55,6 @@ def pair(host: Host, stem: str, args: str = "", **settings: Setting) -> Iterator
 
 
 def send(sender: Guest, receiver: Guest, address: str, sink: str) -> str:
-    """/data, to a command whose output this returns."""
+    """Sends the sender's /data into the command `sink` on the receiver, and returns that command's output."""
     sender.run("nc -l -p 1 -e cat /data >/dev/null 2>&1 &")
     return receiver.run(f"until nc {address} 1 -e sh -c '{sink} >/run/got'; do :; done 2>/dev/null; cat /run/got")

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 from elftools.elf.elffile import ELFFile
 
-from xenveil_lab import BUILD, Guest, PlainGuest
+from support import BUILD
+from xenveil.xen.hypervisor import STATUS_FIELDS
+from xenveil_lab import Guest, PlainGuest
 
 PROBES = BUILD / "probes"
 SELFTESTS = sorted(BUILD.glob("selftests/[!.]*"))
@@ -18,16 +20,34 @@ NOP = b"\x90"
 STOCK_TEXT = 0xFFFFFFFF81000000
 # A leaf function without any patch site, longer than a probe's 64 bytes.
 PLAIN_FUNCTION = "__siphash_unaligned"
+# These options give an intel host two CPUs. They also turn on executable superpages, which Xen leaves off by default on
+# the CPU that Bochs models.
+TWO_CPUS = {"cpus": 2, "xen_args": ["ept=exec-sp"]}
+# These functions are in the probe module, which stays loaded, so their addresses can be cached too.
+PROBE_FUNCTIONS = ("probe_fuzz",)
+# Many tests ask for these symbols, so they are looked up together: a pass over kallsyms takes seconds, for one name or
+# for all.
+USUAL_SYMBOLS = (
+    *("_stext", "_etext", "page_offset_base", "vmalloc_base", "vmemmap_base"),
+    *(PLAIN_FUNCTION, "copy_from_kernel_nofault", "khide_canary", "vfs_write", *PROBE_FUNCTIONS),
+)
 
 
 class Probes:
-    """For a guest of our kernel: loads the probe module."""
+    """A mixin for guests of our kernel, which loads the probe module and runs its probes."""
 
     domid = 0
 
     def wait_until_ready(self):
         super().wait_until_ready()
         self.run(f"insmod /probe.ko domid={self.domid}")
+
+    def symbols(self, *names):
+        if not self._core_symbols:
+            found = super().symbols(*names, *USUAL_SYMBOLS)
+            self._core_symbols |= {name: found[name] for name in PROBE_FUNCTIONS if name in found}
+            return {name: found[name] for name in names if name in found}
+        return super().symbols(*names)
 
     def probe(self, name, argument=0):
         """The probe's bytes, or the name of its errno."""
@@ -39,8 +59,10 @@ class Probed(Probes, Guest):
     def gfn(self, address):
         return int.from_bytes(self.probe("gfn", address), "little")
 
-    def khide(self):
-        return self.layers()["khide"]
+    def counters(self):
+        """Returns the fields of struct xen_khide_status. 'xenveil status' has them too, but Python starts slowly."""
+        values = self.host.run(f"dom0-probe counters {self.domid}").split()
+        return dict(zip(STATUS_FIELDS, map(int, values), strict=True))
 
 
 class PlainProbed(Probes, PlainGuest):
@@ -92,13 +114,13 @@ def scan_text(guest, bytes_per_page):
 
 
 def run_workload(guest, rounds=10):
-    """The probe fails if any data comes back wrong."""
+    """Runs the fork, file and socket loops, which fail if any data comes back wrong."""
     guest.run(f"for loop in fork file socket; do /guest-probe loop $loop {rounds}; done")
 
 
 def assert_healthy(guest):
     # Bochs's CPUID contradicts itself on the number of cores, which Linux warns of on stock Xen too.
-    # Under Xen, QEMU's now and then gives a wrong size for XSAVE early in the boot, and Linux does without that.
+    # Under Xen, QEMU's CPUID now and then gives a wrong size for XSAVE, and Linux warns and does without XSAVE.
     emulators = "topology_common.c| fpu__init_system_xstate"
     complaints = guest.attempt(f"dmesg | grep -E 'WARNING: CPU|BUG:|Oops|rcu: INFO' | grep -vE '{emulators}'").output
     assert not complaints, complaints
@@ -113,7 +135,7 @@ def audit(guest, options=""):
 
 
 def run_selftests(guest):
-    """The exit status of each. Emulators fail some by themselves, so compare with a control."""
+    """Returns each selftest's exit status. Some fail on any emulated machine, so compare with a control."""
     names = [path.name for path in SELFTESTS]
     statuses = guest.run(
         "".join(f"timeout -s KILL 60 /{name} >/dev/null 2>&1 && echo 0 || echo $?\n" for name in names)
@@ -133,9 +155,9 @@ def linked_bytes(name, size=64):
 
 
 def free_pages(host):
-    """Xen's, once it has finished freeing dead domains."""
-    host.run("while [ $(xl list | wc -l) -gt 2 ]; do sleep 1; done; sleep 2")
-    return int(host.run("dom0-probe free-pages 0"))
+    """How many pages Xen has free once all guests are gone, and it has finished freeing them."""
+    host.destroy_guests()
+    return int(host.run("sleep 2; dom0-probe free-pages 0"))
 
 
 def make_disk(image, folder, size="16M"):
@@ -144,7 +166,7 @@ def make_disk(image, folder, size="16M"):
 
 
 def assert_refused(guest, *words, result=None):
-    """xl fails, says all these words in one line of ours, and leaves nothing behind."""
+    """Checks that xl fails, says all these words in one line, and leaves nothing behind."""
     result = result or guest.create()
     assert result.status != 0
     assert any(all(word in line for word in words) for line in result.output.splitlines()), result.output

@@ -22,7 +22,7 @@ class SaveFile:
 
     @property
     def record(self):
-        """Its offsets in the file, from the stream's header for it up to the END record."""
+        """The record's offsets in the file, from the stream's header for it up to the END record."""
         end = len(self.data) - len(END_RECORD)
         start = end
         while True:
@@ -34,7 +34,7 @@ class SaveFile:
         return write_at(self.name, offset, [self.data[offset] ^ bits])
 
     def to_version_1(self):
-        """That had no checksum, and left the padding to the stream."""
+        """A command that rewrites the record in version 1, which has no checksum and no padding of its own."""
         start = self.record.start
         _, *sizes = OWN_HEADER.unpack_from(self.data, start + STREAM_HEADER.size)
         length = OWN_HEADER.size + sum(sizes)

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: MIT
 """What an ordinary user gets back from an address of the kernel's, by tests/probes/entry-probe.c."""
 
-from xenveil_lab.common import TOP, tool
+from support import TOP
+from xenveil_lab.common import tool
 
 WIDTHS = (64, 32)
 WAYS = ["jump", "sample", "step", "load"]
