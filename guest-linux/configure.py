@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: MIT
-"""configure.py merge CONFIG: prints a kernel configuration with xenveil's layers laid over it.
-configure.py check CONFIG RESULT: fails if Kconfig dropped what matters, which it does without a word.
+"""configure.py merge CONFIG...: prints kernel configurations laid over one another, with xenveil's layers on top.
+configure.py check CONFIG... RESULT: fails if Kconfig dropped what matters, which it does without a word.
 """
 
 import bz2
@@ -14,6 +14,11 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 LAYERS = {name: HERE / name for name in ("fgkaslr", "khide", "diversity", "lazarus", "flare")}
 LAYERS["adelie"] = HERE.parent / "driver-domain/adelie"
+OUR_FILES = {HERE / name for name in ("config", "full.config", "hardening.config")}
+# Only Debian's source has this option, so a tree from kernel.org builds without it.
+DEBIAN_ONLY = "CONFIG_SECURITY_PERF_EVENTS_RESTRICT"
+# scripts/build-linux writes this file.
+SIGNING_KEY = '"xenveil-signing-key.pem"'
 MAX_SIZE = 4 << 20
 OFF = "n"
 PACKINGS = "in a file that is plain or packed with gzip, xz or bzip2"
@@ -64,11 +69,17 @@ def read(path: Path) -> Options:
     return options
 
 
+def stacked(paths: list[Path]) -> Options:
+    return {name: value for path in paths for name, value in read(path).items()}
+
+
 def needs(own: Options) -> Options:
     found = read(HERE / "core/config")
     for layer, folder in LAYERS.items():
         if own.get(f"CONFIG_XENVEIL_{layer.upper()}") != OFF:
             found |= read(folder / "config")
+    if "CONFIG_XENVEIL_ADELIE" in found:
+        found |= {name: "y" for name in read(LAYERS["adelie"] / "built-in.config") if own.get(name) == "m"}
     return found
 
 
@@ -78,25 +89,40 @@ def local_version(own: Options) -> Options:
     return {} if "xenveil" in suffix else {"CONFIG_LOCALVERSION": f'"{suffix}-xenveil"'}
 
 
-def merge(path: Path) -> None:
-    own = read(path)
-    needed = needs(own) | local_version(own)
-    for name, value in needed.items():
-        if own.get(name, value) != value:
-            print(f"note: xenveil changes {name} from {own[name]} to {value}", file=sys.stderr)
+def signing_key(own: Options) -> Options:
+    """Linux would draw a key at random, and a seed would then not reproduce the kernel."""
+    drawn = '"certs/signing_key.pem"'
+    return {"CONFIG_MODULE_SIG_KEY": SIGNING_KEY} if own.get("CONFIG_MODULE_SIG_KEY", drawn) == drawn else {}
+
+
+def modules_disk(own: Options) -> Options:
+    """The modules' disk is in EROFS. A kernel that has no disks at all does without, so check() does not ask for it."""
+    has_it = own.get("CONFIG_EROFS_FS", OFF) != OFF or own.get("CONFIG_BLOCK") == OFF
+    return {} if has_it else {"CONFIG_MISC_FILESYSTEMS": "y", "CONFIG_EROFS_FS": "m"}
+
+
+def merge(paths: list[Path]) -> None:
+    own = stacked(paths)
+    needed = needs(own) | local_version(own) | signing_key(own) | modules_disk(own)
+    if paths[-1].resolve() not in OUR_FILES:
+        for name, value in needed.items():
+            if own.get(name, value) != value:
+                print(f"note: xenveil changes {name} from {own[name]} to {value}", file=sys.stderr)
     for name, value in (own | needed).items():
         print(f"# {name} is not set" if value == OFF else f"{name}={value}")
 
 
-def check(path: Path, result: Path) -> None:
-    own, got = read(path), read(result)
-    # An operator's file may be from another version of Linux, so only its xenveil options must take effect.
-    ours = path.resolve() == HERE / "config"
-    wanted = {name: value for name, value in own.items() if value != OFF and (ours or "_XENVEIL" in name)}
+def check(paths: list[Path], result: Path) -> None:
+    own, got = stacked(paths), read(result)
+    # Another's file may be from another version of Linux, so only its xenveil options must take effect.
+    ours = stacked([path for path in paths if path.resolve() in OUR_FILES])
+    wanted = {name: value for name, value in own.items() if value != OFF and (name in ours or "_XENVEIL" in name)}
+    if DEBIAN_ONLY not in got:
+        wanted.pop(DEBIAN_ONLY, None)
     dropped = [f"{name}={value}" for name, value in (wanted | needs(own)).items() if got.get(name, OFF) != value]
     if dropped:
         raise ConfigError(
-            f"Linux does not take {', '.join(dropped)} with {str(path)!r}; see what that depends on in Kconfig,"
+            f"Linux does not take {', '.join(dropped)} with {str(paths[0])!r}; see what that depends on in Kconfig,"
             " or turn its layer off with a line like '# CONFIG_XENVEIL_KHIDE is not set'"
         )
 
@@ -104,10 +130,10 @@ def check(path: Path, result: Path) -> None:
 if __name__ == "__main__":
     try:
         match sys.argv[1:]:
-            case ["merge", config]:
-                merge(Path(config))
-            case ["check", config, outcome]:
-                check(Path(config), Path(outcome))
+            case ["merge", *configs] if configs:
+                merge([*map(Path, configs)])
+            case ["check", *configs, outcome] if configs:
+                check([*map(Path, configs)], Path(outcome))
             case _:
                 sys.exit(__doc__)
     except ConfigError as refusal:

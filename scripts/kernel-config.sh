@@ -38,3 +38,16 @@ guest_config() {
         printf '%s\n' "$DEFAULT_CONFIG"
     fi
 }
+
+# Leaves a mark for packaged_kernel, which may run as another user, on a kernel that is only the lab's.
+mark_guest_kernel() {
+    ! stands_in_for_operators_kernel || touch "$BUILD/guest/stand-in"
+}
+
+# Prints the folder of the kernel that goes into packages and guests.
+packaged_kernel() {
+    [[ -f $BUILD/guest/release ]] || die "there is no guest kernel: run 'make linux' first"
+    [[ ! -e $BUILD/guest/stand-in || ${FOR_LAB:-} ]] ||
+        die "build/guest has the lab's kernel, not the one of your configuration: run 'make linux' first"
+    printf '%s\n' "$BUILD/guest"
+}

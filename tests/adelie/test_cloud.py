@@ -33,20 +33,20 @@ def test_nearly_all_modules_move_and_the_others_load(tmp_path):
         f"{len(paths) - len(fixed)} of {len(paths)} move.", *(f"{name}: {why}" for name, why in fixed.items()), sep="\n"
     )
     assert len(paths) > 1000
-    assert len(fixed) <= len(paths) * 0.05
+    assert len(fixed) <= len(paths) * 0.01
 
-    kernel, sample = Kernel("cloud"), ("xfs", "btrfs", "nf_tables", "dm-crypt", "twofish-x86_64")
+    kernel, sample = Kernel("cloud"), ("xfs", "btrfs", "nf_tables", "dm-crypt", "kvm")
     initrd = make_initrd(tmp_path / "initrd", kernel.drivers(*sample))
     with PlainGuest(kernel.folder / "vmlinuz", initrd, "xenveil.require=diversity,lazarus,flare", 512) as guest:
         modules = report(guest)["modules"]
-        assert [modules[name.replace("-", "_")]["moving"] for name in sample] == [name not in fixed for name in sample]
-        assert modules["twofish_x86_64"]["reason"] == fixed["twofish-x86_64"]
+        assert [name for name in sample if not modules[name.replace("-", "_")]["moving"]] == ["kvm"]
+        assert modules["kvm"]["reason"] == fixed["kvm"]
         assert_healthy(guest)
 
 
 def test_it_boots_on_xen_with_every_layer_and_passes_the_audit(boot_host, tmp_path):
     kernel = Kernel(cloud_kernel().name)
-    initrd = make_initrd(tmp_path / "initrd", kernel.drivers("xen-blkfront", "xen-netfront", "fuse"))
+    initrd = make_initrd(tmp_path / "initrd", kernel.drivers("xen-blkfront", "xen-netfront", "xfs"))
     files = {"/lab/cloud": kernel.folder / "vmlinuz", "/lab/cloud.cpio": initrd}
     required = f"xenveil.require={','.join(LAYERS)}"
     with (
@@ -54,4 +54,6 @@ def test_it_boots_on_xen_with_every_layer_and_passes_the_audit(boot_host, tmp_pa
         Guest(host, "cloud", "cloud", required, memory=384, kaslr="function", khide=1) as guest,
     ):
         assert [name for name, layer in audit(guest)["layers"].items() if layer["result"] != "pass"] == ["diversity"]
+        assert report(guest)["modules"]["xfs"]["moving"]
+        assert "xts-aes-aesni" in guest.run("grep driver /proc/crypto").split()
         assert_healthy(guest)

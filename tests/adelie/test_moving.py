@@ -168,11 +168,12 @@ def test_ordinary_user_cannot_tell_a_generation_from_an_unmapped_address(guest):
     assert outcomes(guest, code, 16) == outcomes(guest, code ^ 1 << 29, 16)
 
 
-@pytest.mark.parametrize(("cpus", "period"), [(1, 20), (2, 100)])
+@pytest.mark.parametrize(("cpus", "period"), [(1, 20), (2, 250)])
 def test_modules_keep_their_period_beside_real_time_loops(boot, cpus, period):
     """The guest's clock counts instructions, so a busy machine makes no move late.
 
-    Two emulated CPUs then take turns of up to 30 ms, and need a longer period. A reader keeps taking the mover's lock.
+    Two emulated CPUs then take turns of up to 30 ms. Each wait for the other one counts against the mover's share of
+    the CPU, so they need a longer period. A reader keeps taking the mover's lock.
     """
     with boot(f"adelie.period_ms={period}", options=("-smp", str(cpus), "-icount", "shift=2,sleep=off")) as guest:
         guest.run("insmod /mover.ko; (while :; do cat /proc/adelie; done) >/dev/null 2>&1 &")

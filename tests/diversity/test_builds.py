@@ -39,9 +39,9 @@ def test_gadgets_survive_only_without_the_plugin():
 @pytest.mark.long
 def test_same_seed_gives_the_same_image(tmp_path):
     """The second build uses another cache, so that nothing is reused and every path differs."""
-    again = small_kernel(
-        "default", 1, "again", XDG_CACHE_HOME=str(tmp_path), LINUX_SRC=str(CACHE / "fetched/linux/source")
-    )
+    (tmp_path / "xenveil/fetched").mkdir(parents=True)
+    (tmp_path / "xenveil/fetched/linux").symlink_to(CACHE / "fetched/linux")
+    again = small_kernel("default", 1, "again", XDG_CACHE_HOME=str(tmp_path))
     images = [
         (folder / "vmlinuz").read_bytes() for folder in (small_kernel("default", 1), again, small_kernel("default", 2))
     ]

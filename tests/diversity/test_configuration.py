@@ -38,6 +38,18 @@ def test_layers_are_laid_over_it_and_each_change_is_named(merge):
     ]
 
 
+def test_ciphers_in_assembly_are_built_in_where_modules_must_move(merge):
+    own = "CONFIG_CRYPTO_AES_NI_INTEL=m\nCONFIG_CRYPTO_LIB_CHACHA=m\n"
+    assert {"CONFIG_CRYPTO_AES_NI_INTEL=y", "CONFIG_CRYPTO_LIB_CHACHA=y"} < {*merge(own).stdout.splitlines()}
+    assert "SHA1_SSSE3" not in merge(own).stdout
+    assert own in merge(f"{own}CONFIG_XENVEIL_ADELIE=n\n").stdout
+
+
+def test_operators_own_signing_key_stays(merge):
+    assert 'CONFIG_MODULE_SIG_KEY="/etc/mine.pem"' in merge('CONFIG_MODULE_SIG_KEY="/etc/mine.pem"\n').stdout
+    assert "xenveil-signing-key" in merge('CONFIG_MODULE_SIG_KEY="certs/signing_key.pem"\n').stdout
+
+
 @pytest.mark.parametrize(
     ("own", "merged"), [('""', '"-xenveil"'), ('"-cloud"', '"-cloud-xenveil"'), ('"-xenveil2"', '"-xenveil2"')]
 )

@@ -126,7 +126,7 @@ def test_seed_is_nowhere_in_what_is_installed(root):
 
 
 def test_user_cannot_open_the_code_and_misfit_module_is_reported(initrd):
-    with PlainGuest(GUEST / "vmlinuz", initrd) as guest:
+    with PlainGuest(GUEST / "vmlinuz", initrd, memory=512) as guest:
         guest.run("chmod 755 /; tar -xf /installed.tar -C /tmp; echo nobody:x:65534:65534::/:/bin/sh >/etc/passwd")
         files = guest.run("cd /tmp; ls boot/*; find lib -name '*.ko'").split()
         assert {f"boot/initrd.img-{release()}", f"boot/vmlinuz-{release()}"} < set(files)

@@ -122,7 +122,9 @@ def assert_healthy(guest):
     # Bochs's CPUID contradicts itself on the number of cores, which Linux warns of on stock Xen too.
     # Under Xen, QEMU's CPUID now and then gives a wrong size for XSAVE, and Linux warns and does without XSAVE.
     emulators = "topology_common.c| fpu__init_system_xstate"
-    complaints = guest.attempt(f"dmesg | grep -E 'WARNING: CPU|BUG:|Oops|rcu: INFO' | grep -vE '{emulators}'").output
+    complaints = guest.attempt(
+        f"dmesg | grep -E 'WARNING: CPU|BUG:|Oops|rcu: INFO|UBSAN:' | grep -vE '{emulators}'"
+    ).output
     assert not complaints, complaints
 
 
