@@ -13,6 +13,10 @@
 /* The name of the layout record among a domain's userdata. */
 #define LIBXL__XENVEIL_LAYOUT "xenveil-layout"
 
+/* The same for the id of the build whose modules the guest has mounted. */
+#define LIBXL__XENVEIL_BUILD        "xenveil-build"
+#define LIBXL__XENVEIL_MAX_BUILD_ID 256
+
 /* The type is in the mandatory range, so stock libxl refuses the stream. */
 #define REC_TYPE_XENVEIL 0x78760001U
 
@@ -50,6 +54,21 @@ _hidden int libxl__xenveil_parse_image(libxl__gc *gc, uint32_t domid,
 _hidden int libxl__xenveil_load_kernel(libxl__gc *gc, uint32_t domid,
                                        const libxl_domain_build_info *info,
                                        struct xc_dom_image *dom);
+
+/* libxl_xenveil_newest.c */
+
+_hidden bool libxl__xenveil_has_newest_disk(const libxl_domain_config *config);
+/* Does this host have the build with that id? */
+_hidden int libxl__xenveil_check_installed(libxl__gc *gc, uint32_t domid,
+                                           const void *saved, size_t size);
+
+/* Both replace the paths in @config that stand for the newest build. */
+_hidden int libxl__xenveil_pin_newest(libxl__gc *gc, uint32_t domid,
+                                      libxl_domain_config *config);
+/* The saved id is untrusted, and needs no NUL at its end. */
+_hidden int libxl__xenveil_pin_saved(libxl__gc *gc, uint32_t domid,
+                                     libxl_domain_config *config,
+                                     const void *saved, size_t size);
 
 /* libxl_xenveil_layout.c */
 

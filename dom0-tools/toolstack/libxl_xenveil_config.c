@@ -127,12 +127,14 @@ int libxl__xenveil_check_soft_reset(libxl__gc *gc, uint32_t domid,
 {
     struct xenveil_settings settings =
         libxl__xenveil_settings_of(&config->b_info);
+    bool is_protected = settings.kaslr || settings.khide;
 
-    if (!settings.kaslr && !settings.khide)
+    if (!is_protected && !libxl__xenveil_has_newest_disk(config))
         return 0;
 
     LOGD(ERROR, domid, "xenveil: a soft reset would start a kernel without "
-         "kaslr and khide; set on_soft_reset = \"restart\"");
+         "%s; set on_soft_reset = \"restart\"",
+         is_protected ? "kaslr and khide" : "its own modules");
 
     return ERROR_INVAL;
 }

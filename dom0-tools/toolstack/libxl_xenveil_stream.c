@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: LGPL-2.1-only */
 /*
  * The stream record that carries a guest's protection through save, restore
- * and migration: a header, the layout record, KHide's state, and a checksum.
+ * and migration: a header, the layout record, KHide's state, the id of the
+ * kernel's build, and a checksum.
  * libxenguest reads memory through foreign maps, which show filler in place of
  * hidden code, so the code has to travel in this record.
  */
@@ -15,7 +16,7 @@
 
 #include <xenguest_xenveil.h>
 
-#define RECORD_VERSION  2
+#define RECORD_VERSION  3
 /* A real record has a few hundred bytes. Parsing takes quadratic time. */
 #define MAX_LAYOUT_SIZE (4U << 10)
 
@@ -23,7 +24,14 @@ typedef struct {
     uint32_t version;
     uint32_t layout_size;
     uint32_t khide_size;
+    uint32_t build_size;        /* from version 3 on */
 } record_header;
+
+static size_t header_size(const record_header *header)
+{
+    return header->version >= 3 ? sizeof(*header)
+                                : offsetof(record_header, build_size);
+}
 
 /* The last bytes of the record, from version 2 on. */
 typedef uint32_t record_checksum;
@@ -36,8 +44,8 @@ static bool has_checksum(const record_header *header)
 /* The record pads itself, as the checksum would miss the stream's padding. */
 static uint64_t record_length(const record_header *header)
 {
-    uint64_t length = sizeof(*header) + (uint64_t)header->layout_size +
-                      header->khide_size;
+    uint64_t length = header_size(header) + (uint64_t)header->layout_size +
+                      header->khide_size + header->build_size;
 
     return has_checksum(header) ?
            ROUNDUP(length + sizeof(record_checksum), REC_ALIGN_ORDER) : length;
@@ -54,10 +62,12 @@ static bool is_intact(const record_header *header, const void *body,
     record_checksum stored;
 
     if (!header->version || header->layout_size > MAX_LAYOUT_SIZE ||
+        header->build_size > LIBXL__XENVEIL_MAX_BUILD_ID ||
         length != record_length(header))
         return false;
     if (header->layout_size &&
-        !libxl__xenveil_is_json(body + sizeof(*header), header->layout_size))
+        !libxl__xenveil_is_json(body + header_size(header),
+                                header->layout_size))
         return false;
     if (!has_checksum(header))
         return true;
@@ -68,8 +78,8 @@ static bool is_intact(const record_header *header, const void *body,
 
 /* What is in force for a domain. */
 typedef struct {
-    uint8_t *layout;
-    int layout_size;
+    uint8_t *layout, *build;
+    int layout_size, build_size;
     struct xen_khide_status khide;
 } protection;
 
@@ -89,13 +99,20 @@ static int find_protection(libxl__gc *gc, uint32_t domid, protection *out)
     rc = libxl__userdata_retrieve(gc, domid, LIBXL__XENVEIL_LAYOUT,
                                   &out->layout, &out->layout_size);
     libxl__ptr_add(gc, out->layout);
+    if (rc)
+        return rc;
+
+    rc = libxl__userdata_retrieve(gc, domid, LIBXL__XENVEIL_BUILD,
+                                  &out->build, &out->build_size);
+    libxl__ptr_add(gc, out->build);
 
     return rc;
 }
 
 static bool is_protected(const protection *found)
 {
-    return found->layout_size || found->khide.state != XEN_KHIDE_STATE_off;
+    return found->layout_size || found->build_size ||
+           found->khide.state != XEN_KHIDE_STATE_off;
 }
 
 int libxl__xenveil_begin_save(libxl__gc *gc,
@@ -109,8 +126,8 @@ int libxl__xenveil_begin_save(libxl__gc *gc,
         return rc;
 
     if (dss->checkpointed_stream != LIBXL_CHECKPOINTED_STREAM_NONE) {
-        LOGD(ERROR, dss->domid, "xenveil: Remus and COLO do not carry kaslr "
-             "or khide; use xl save or xl migrate");
+        LOGD(ERROR, dss->domid, "xenveil: Remus and COLO do not carry kaslr, "
+             "khide or the modules' disk; use xl save or xl migrate");
         return ERROR_INVAL;
     }
 
@@ -121,13 +138,16 @@ int libxl__xenveil_begin_save(libxl__gc *gc,
         return ERROR_FAIL;
     }
 
-    return 0;
+    /* The guest had better keep running than become a file that is refused. */
+    return !S_ISREG(st.st_mode) || !found.build_size ? 0 :
+           libxl__xenveil_check_installed(gc, dss->domid, found.build,
+                                          found.build_size);
 }
 
 int libxl__xenveil_save(libxl__gc *gc, uint32_t domid, void **body,
                         uint32_t *length)
 {
-    record_header header = { .version = RECORD_VERSION };
+    record_header header = {};
     record_checksum checksum;
     protection found;
     void *khide = NULL;
@@ -145,16 +165,21 @@ int libxl__xenveil_save(libxl__gc *gc, uint32_t domid, void **body,
         return ERROR_FAIL;
     }
 
+    /* Version 2 lets a guest without a build migrate to an older host. */
+    header.version = found.build_size ? RECORD_VERSION : 2;
+    header.build_size = found.build_size;
     header.layout_size = found.layout_size;
     header.khide_size = khide_size;
     *length = record_length(&header);
     *body = out = libxl__zalloc(NOGC, *length);
 
-    out = mempcpy(out, &header, sizeof(header));
+    out = mempcpy(out, &header, header_size(&header));
     if (found.layout_size)
         out = mempcpy(out, found.layout, found.layout_size);
     if (khide)
-        memcpy(out, khide, khide_size);
+        out = mempcpy(out, khide, khide_size);
+    if (found.build_size)
+        memcpy(out, found.build, found.build_size);
     free(khide);
 
     checksum = checksum_of(*body, *length);
@@ -187,8 +212,10 @@ int libxl__xenveil_restore(libxl__gc *gc, libxl__domain_create_state *dcs,
     record_header header = {};
     int rc;
 
-    if (length >= sizeof(header))
-        memcpy(&header, body, sizeof(header));
+    if (length >= sizeof(header.version))
+        memcpy(&header.version, body, sizeof(header.version));
+    if (length >= header_size(&header))
+        memcpy(&header, body, header_size(&header));
 
     if (header.version > RECORD_VERSION) {
         LOGD(ERROR, domid, "xenveil: the guest was saved in format %"PRIu32
@@ -219,7 +246,13 @@ int libxl__xenveil_restore(libxl__gc *gc, libxl__domain_create_state *dcs,
         return ERROR_INVAL;
     }
 
-    layout = (const uint8_t *)body + sizeof(header);
+    layout = (const uint8_t *)body + header_size(&header);
+    rc = libxl__xenveil_pin_saved(gc, domid, dcs->guest_config,
+                                  layout + header.layout_size +
+                                  header.khide_size, header.build_size);
+    if (rc)
+        return rc;
+
     rc = !header.layout_size ? 0 :
          libxl__xenveil_store_layout(gc, domid, &dcs->guest_config->b_info,
                                      layout, header.layout_size);
@@ -241,8 +274,11 @@ int libxl__xenveil_end_restore(libxl__gc *gc,
     protection found;
     int rc;
 
-    if (!asked.kaslr && !asked.khide)
-        return 0;
+    /* If the stream had our record, no disk stands for the newest any more. */
+    rc = libxl__xenveil_pin_saved(gc, dcs->guest_domid, dcs->guest_config,
+                                  NULL, 0);
+    if (rc || (!asked.kaslr && !asked.khide))
+        return rc;
 
     rc = find_protection(gc, dcs->guest_domid, &found);
     if (rc)

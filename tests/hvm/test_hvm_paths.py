@@ -12,7 +12,7 @@ pytestmark = pytest.mark.xen
 
 def paths_in(root):
     library = (BUILD / root / f"usr/lib/x86_64-linux-gnu/libxenlight.so.{XEN_SERIES}").read_bytes()
-    return set(re.findall(rb"(?<=\0)/usr/[!-~]+", library))
+    return set(re.findall(rb"(?<=\0)/usr/(?!lib/xenveil/)[!-~]+", library))
 
 
 def test_libxl_has_debians_paths():
