@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 pytest.register_assert_rewrite("support")
-pytest_plugins = ["xenveil_lab.plugin"]
+pytest_plugins = ["xenveil_lab.plugin", "support.made_hosts"]
 
 from support import BUILD, DEBUG_XEN, TOP  # noqa: E402
 from support.probing import PROBES  # noqa: E402

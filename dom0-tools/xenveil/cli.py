@@ -22,6 +22,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
+    "protect": Command("protect", "turn a guest's config into a protected one"),
     "status": Command("status", "which layers are in force, and their counters"),
     "audit": Command("audit", "test each layer from outside the guest"),
     "check": Command("check", "would a guest get what its config asks for"),

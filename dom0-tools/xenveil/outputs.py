@@ -1,17 +1,21 @@
 # SPDX-License-Identifier: MIT
-"""Writes files whole or not at all, and never over a file that the command has read."""
+"""Writes files whole or not at all, and never loses a file that the command has read."""
 
 import contextlib
 import filecmp
+import itertools
 import os
+import re
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from . import XenveilError, files
 
 MAX_LINKS = 40
+# The end of the names that replace_all() gives to the old files.
+KEPT = re.compile(r"\.orig(\.[0-9]+)?$")
 
 
 def _refuse_input(path: Path) -> None:
@@ -75,3 +79,47 @@ def all_or_nothing(folder: Path) -> Iterator[Path]:
         for path in made:
             with contextlib.suppress(OSError):
                 path.rmdir()
+
+
+def _keep(path: Path) -> Path:
+    """Gives the file a second name, which no earlier copy has. xendomains would start any visible file in auto/."""
+    stem = f"{'.' * (path.parent.resolve().name == 'auto')}{path.name}.orig"
+    names = (path.with_name(f"{stem}.{number}" if number else stem) for number in itertools.count())
+    kept = next(name for name in names if not os.path.lexists(name))
+    kept.hardlink_to(path)
+    return kept
+
+
+def _write_like(model: Path, folder: Path, data: bytes) -> Path:
+    facts, partial = model.stat(), folder / "partial"
+    if not stat.S_ISREG(facts.st_mode):
+        raise XenveilError(f"{str(model)!r} is not a regular file, so it cannot be replaced; name one")
+    with partial.open("wb") as out:
+        out.write(data)
+        out.flush()
+        os.fchown(out.fileno(), facts.st_uid, facts.st_gid)
+        os.fchmod(out.fileno(), stat.S_IMODE(facts.st_mode))
+        os.fsync(out.fileno())
+    return partial
+
+
+def replace_all(contents: Mapping[Path, bytes]) -> dict[Path, Path]:
+    """Replaces every file or none. Each keeps its owner and mode. Returns where each old one is now."""
+    targets = {path: _follow_links(path) for path in contents}
+    kept: dict[Path, Path] = {}
+    with contextlib.ExitStack() as scratch, contextlib.ExitStack() as undo:
+        for path, target in targets.items():
+            if (real := target.resolve()) in kept:
+                continue
+            try:
+                folder = scratch.enter_context(tempfile.TemporaryDirectory(dir=real.parent, prefix=".xenveil."))
+                partial = _write_like(real, Path(folder), contents[path])
+                kept[real] = _keep(target)
+                # Renaming a file onto another name of its own does nothing, so the second name may still be there.
+                undo.callback(kept[real].unlink, missing_ok=True)
+                undo.callback(kept[real].replace, real)
+                partial.replace(real)
+            except OSError as error:
+                raise XenveilError(f"cannot replace {str(path)!r}: {error.strerror}; no file was changed") from None
+        undo.pop_all()
+    return {path: kept[target.resolve()] for path, target in targets.items()}

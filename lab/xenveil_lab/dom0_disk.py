@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from xenveil.ramdisk.initramfs import LINKER, libraries_of
+from xenveil.ramdisk.installation import KERNELS, NEWEST
 
 from .build import built, built_like
 from .common import HERE, INSTALL_HINT, LabError, tool
@@ -115,8 +116,11 @@ def _stage(root: Path, stock: bool, hvm: bool, files: Mapping[str, Path]) -> Non
     }.items():
         _copy(source, root / target)
     (root / "init").chmod(0o755)
-    (root / "usr/lib/xenveil/kernels").mkdir(parents=True)
-    (root / "usr/lib/xenveil/kernels/vmlinuz-lab").hardlink_to(root / "lab/vmlinuz")
+    kernels = root / KERNELS.relative_to("/")
+    (kernels / "lab").mkdir(parents=True)
+    (kernels / "vmlinuz-lab").hardlink_to(root / "lab/vmlinuz")
+    (kernels / "lab/vmlinuz").symlink_to("../vmlinuz-lab")
+    (kernels / NEWEST.name).symlink_to("lab")
     (root / "usr/bin/init").unlink()
     (root / "usr/bin/init").symlink_to("/init")
     for name, source in files.items():

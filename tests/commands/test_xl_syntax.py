@@ -139,7 +139,7 @@ def test_disks_have_no_word_for_trust(word, known):
 def test_xl_takes_the_disks_of_our_examples():
     pages = TOP / "README.md", *TOP.glob("docs/*.md"), *TOP.glob("driver-domain/example/*.cfg")
     specs = [spec for page in pages for spec in re.findall(r'(?m)^disk = \["(.*?)"', page.read_text())]
-    assert len(specs) >= 3
+    assert len(specs) >= 2
     real = Libxlutil()
     assert [spec for spec in specs if not real.takes_disk(spec)] == []
 

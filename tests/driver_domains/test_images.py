@@ -92,7 +92,7 @@ def test_options_reach_the_config(tmp_path):
         "base",
         "0",
     ]
-    assert config["cmdline"].endswith("require=kaslr,diversity,lazarus,adelie adelie.period_ms=5 flare=off")
+    assert config["cmdline"].endswith("require=kaslr,diversity,lazarus,adelie flare=off adelie.period_ms=5")
     assert "tun" in drivers(tmp_path / "lan.initrd")
 
 

@@ -61,6 +61,5 @@ class Chroot:
         self.run(
             f"export {' '.join(variables)} hostname=work memory=256M vcpus=1 dhcp=1 image_dev=/srv/work.img "
             "kernel=/boot/dom0 initrd=/boot/dom0.img template=/etc/xen-tools/xenveil.tmpl\n"
-            f"{ROLE}; xt-create-xen-config --output=/etc/xen --extension=.cfg --template=$template\n"
-            "/sbin/mke2fs -q -F -t ext4 -d /guest /srv/work.img 500M"
+            f"{ROLE}; xt-create-xen-config --output=/etc/xen --extension=.cfg --template=$template"
         )

@@ -14,6 +14,7 @@ import pytest
 from debian_dom0 import SERIES
 from support import BUILD
 from xenveil.commands import doctor
+from xenveil.ramdisk.installation import KERNELS
 from xenveil.xen.host import Host
 from xenveil_lab import LabError
 from xenveil_lab.common import tool
@@ -45,7 +46,7 @@ def test_kernel_code_is_for_root_alone(contents):
         for member in members:
             assert (member.uid, member.gid) == (0, 0)
             assert member.issym() or not member.mode & 0o6022, member.name
-            if re.search(r"/(vmlinu[xz]|System.map)-\d|\.ko\b", member.name):
+            if re.search(r"/(vmlinu[xz]|System.map)-\d|\.ko\b|/initrd$|/modules.img$", member.name):
                 assert (member.mode, deb.stat().st_mode & 0o777) == (0o600, 0o600), member.name
                 secret.add(name)
             assert member.mode == 0o700 or member.name != f"./lib/modules/{release()}"
@@ -120,7 +121,7 @@ class Root:
         return {
             str(path.relative_to(top)): hashlib.sha256(path.read_bytes()).hexdigest()
             for path in top.rglob("*")
-            if path.is_file() and not {"dpkg", "DEBIAN"} & set(path.relative_to(top).parts)
+            if path.is_file() and not {"dpkg", "DEBIAN", "alternatives.log"} & set(path.relative_to(top).parts)
         }
 
     def is_stock(self):
@@ -146,6 +147,10 @@ def test_install_upgrade_and_purge(contents, tmp_path):
     assert b"khide_memory" in gzip.decompress((root.path / XL_MANUAL).read_bytes())
     assert "dummy.ko" in (root.path / f"lib/modules/{release()}/modules.dep").read_text()
     assert list(root.path.glob(doctor.PACKAGED_KERNELS))
+    newest = (root.path / "etc/alternatives/xenveil-guest-kernel").readlink()
+    assert newest == KERNELS / release()
+    files = root.path / newest.relative_to("/")
+    assert {path.name for path in files.iterdir() if path.is_file()} == {"vmlinuz", "initrd", "modules.img", "id"}
     subprocess.run([root.path / "usr/bin/xenveil", "check", "--help"], check=True, stdout=subprocess.DEVNULL)
 
     with pytest.raises(LabError, match="This is a Xen host"):

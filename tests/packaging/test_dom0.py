@@ -106,7 +106,7 @@ def test_packages_upgrade_those_of_the_last_release(dom0, released_debs, debs):
     assert dom0.run("find /etc -name '*xenveil*.dpkg-*'") == ""
     assert dom0.run("cat /etc/xenveil/auto/work.cfg") == "# the operator was here\n"
     assert dom0.run("readlink -e /lib/systemd/system/multi-user.target.wants/xenveil*").endswith("-domains.service\n")
-    assert dom0.run("stat -c %a /lib/modules/*xenveil /usr/lib/xenveil/kernels/vmlinuz-*") == "700\n600\n"
+    assert dom0.run("stat -c %a /lib/modules/*xenveil* /usr/lib/xenveil/kernels/vmlinuz-*") == "700\n600\n"
     assert dom0.menu() == menu
 
     dom0.run(f"rm /etc/xenveil/auto/work.cfg; {PURGE}")
@@ -118,27 +118,17 @@ def test_xen_tools_makes_a_protected_guest(dom0, pygrub):
     dom0.run(f"{INSTALL}; mkdir -p /guest/etc")
     assert "add --template=" in dom0.attempt(ROLE).stderr
     dom0.make_guest(pygrub)
-    assert dom0.run("stat -c %a /guest/lib/modules/*") == "700\n"
-    option = ""
-    if pygrub:
-        assert dom0.run("stat -c %a /guest/boot/vmlinuz-*") == "600\n"
-        chosen = dom0.run(f"{PROGRAMS}/pygrub -q --output-format=simple --output-directory=/tmp /srv/work.img")
-        option = "--kernel " + re.search(r"^kernel (.*)", chosen, re.M)[1]
-    report = json.loads(dom0.run(f"xenveil check --json {option} /etc/xen/work.cfg"))
+    assert dom0.run("find /guest") == "/guest\n/guest/etc\n"
+    report = json.loads(dom0.run("xenveil check --json /etc/xen/work.cfg"))
     granted = [name for name, layer in report["layers"].items() if layer["requested"] and layer["result"] == "yes"]
-    assert granted == ["kaslr", "fgkaslr", "diversity", "lazarus", "adelie"]
-    assert dom0.run("stat -c %a /var/lib/xenveil/initrd.img-*") == "600\n"
-    names = dom0.run("cat /var/lib/xenveil/initrd.img-* | busybox cpio -t")
-    assert re.findall("-(ext4|xen-blkfront).ko", names) == ["xen-blkfront", "ext4"]
-    config = dom0.run("cat /etc/xen/work.cfg")
-    assert "could not run KHide" in config
-    assert "/boot/dom0" not in config
+    assert granted == ["kaslr", "fgkaslr", "diversity", "khide", "lazarus", "adelie"]
+    assert not re.search("/boot/dom0|pygrub", dom0.run("cat /etc/xen/work.cfg"))
 
 
 def test_guest_gets_the_kernel_in_boot_with_a_secret_initrd(debs, tmp_path):
     guest = Chroot(tmp_path, debs, "")
     guest.run(f"{APT} purge 'xen-hypervisor-*'; {APT} install /mnt/in-guest/* /mnt/linux-modules*")
-    assert guest.run("stat -c %a /boot/vmlinuz-*xenveil /boot/initrd.img-*xenveil") == "600\n600\n"
+    assert guest.run("stat -c %a /boot/vmlinuz-*xenveil* /boot/initrd.img-*xenveil*") == "600\n600\n"
     assert "-xenveil" in guest.run("cat /boot/grub/grub.cfg")
     guest.run(PURGE)
     assert guest.run(LEFTOVERS) == ""

@@ -50,8 +50,15 @@ class CheckReport(TypedDict):
     findings: list[ReportedFinding]
 
 
+def read_file(path: Path) -> bytes:
+    return bytes(files.read(path, MAX_CONFIG, "the config", "name a guest's xl config or libvirt XML"))
+
+
 def read_config(path: Path, findings: Findings) -> GuestConfig:
-    data = bytes(files.read(path, MAX_CONFIG, "the config", "name a guest's xl config or libvirt XML"))
+    return parse_config(read_file(path), findings)
+
+
+def parse_config(data: bytes, findings: Findings) -> GuestConfig:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or data[1:8:2] == bytes(4):
         raise ConfigError(1, "the file is in UTF-16, which neither xl nor virsh reads; save it as UTF-8")
     if data.count(b"\n") + data.count(b";") > MAX_LINES:
@@ -88,9 +95,14 @@ def _layers(config: GuestConfig, kernel: Path | None, host: Host, findings: Find
 
 
 def collect(path: Path, kernel: Path | None, host: Host) -> CheckReport:
+    return examine(read_file(path), path, kernel, host)
+
+
+def examine(data: bytes, path: Path, kernel: Path | None, host: Host) -> CheckReport:
+    """Judges the text of a config. The path only names it in the report."""
     findings, config, layers = Findings(), None, {}
     try:
-        config = read_config(path, findings)
+        config = parse_config(data, findings)
         layers = _layers(config, kernel, host, findings)
     except ConfigError as error:
         findings.error(str(error), error.line)

@@ -8,17 +8,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import LAYERS, XenveilError, outputs, printable
+from .. import XenveilError, outputs, printable
 from ..config import xl_devices
 from ..config.guest_config import Findings, Text
 from ..config.kernel_parameters import MAX_PERIOD_MS
+from ..config.protection import ON_CRASH, Protection
+from ..config.xl_syntax import string
 from ..ramdisk import images
 from ..ramdisk.guest_kernel import GuestKernel
 from . import options
 
 DEFAULT_MEMORY_MB, LEAST_MEMORY_MB = 256, 128
 PCI_ADDRESS = r"(?i)([0-9a-f]{1,4}:)?[0-9a-f]{1,2}:[0-9a-f]{1,2}\.[0-7*]($|[,@])"
-SWITCHES = {"lazarus": "lazarus=off", "flare": "flare=off", "adelie": "adelie.period_ms=0"}
 # For each kind of domain, the xl key that gives it a device from dom0, and an example of that key's value.
 DEVICE_KEYS = {"net": ("vif", "bridge=xenbr0"), "storage": ("disk", "vdev=xvda,target=/dev/vg/guests")}
 
@@ -40,11 +41,7 @@ class DriverDomain(NamedTuple):
 
     @property
     def layers(self) -> list[str]:
-        off = {*self.without, "fgkaslr"} if "kaslr" in self.without else set(self.without)
-        # FLARE hides nothing that LAZARUS does not, so a domain asks for FLARE only without LAZARUS.
-        if "lazarus" not in off:
-            off.add("flare")
-        return [layer for layer in LAYERS if layer not in off]
+        return Protection(self.without).layers
 
 
 def _check(domain: DriverDomain) -> None:
@@ -64,48 +61,38 @@ def _check(domain: DriverDomain) -> None:
         raise XenveilError(findings[0].message)
 
 
-def _string(text: object) -> str:
-    if not str(text).isprintable():
-        raise XenveilError(f"an xl config cannot hold {str(text)!r}; use printable characters")
-    return '"{}"'.format(str(text).replace("\\", "\\\\").replace('"', '\\"'))
-
-
 def _cmdline(domain: DriverDomain) -> Iterator[str]:
     yield "console=hvc0 quiet"
-    if domain.layers:
-        yield f"xenveil.require={','.join(domain.layers)}"
+    yield from Protection(domain.without).parameters()
     if domain.period_ms:
         yield f"adelie.period_ms={domain.period_ms}"
-    yield from (switch for layer, switch in SWITCHES.items() if layer in domain.without)
-    if "flare" in domain.layers and "lazarus" not in domain.layers:
-        yield "pti=off"
 
 
 def _config(domain: DriverDomain, stem: Path) -> Iterator[str]:
-    layers, hvm = domain.layers, bool(domain.pci) or domain.kind == "usb"
+    protection, hvm = Protection(domain.without), bool(domain.pci) or domain.kind == "usb"
     yield f"# From 'xenveil driver-domain {domain.kind}'. Its clients' devices have backend={domain.name}."
     if domain.drivers:
-        yield f"# Its image also has these, from --driver: {_string(' '.join(domain.drivers))}"
-    yield f"name = {_string(domain.name)}"
-    yield f"type = {_string('hvm' if hvm else 'pvh')}"
+        yield f"# Its image also has these, from --driver: {string(' '.join(domain.drivers))}"
+    yield f"name = {string(domain.name)}"
+    yield f"type = {string('hvm' if hvm else 'pvh')}"
     yield "driver_domain = 1"
     yield f"memory = {domain.memory_mb or DEFAULT_MEMORY_MB}"
-    yield f"kernel = {_string(f'{stem}.vmlinuz')}"
-    yield f"ramdisk = {_string(f'{stem}.initrd')}"
-    yield f"cmdline = {_string(' '.join(_cmdline(domain)))}"
-    yield f"kaslr = {_string('function' if 'fgkaslr' in layers else 'base' if 'kaslr' in layers else 'off')}"
-    yield f"khide = {'khide' in layers:d}"
-    yield 'on_crash = "restart"'
+    yield f"kernel = {string(f'{stem}.vmlinuz')}"
+    yield f"ramdisk = {string(f'{stem}.initrd')}"
+    yield f"cmdline = {string(' '.join(_cmdline(domain)))}"
+    yield f"kaslr = {string(protection.kaslr)}"
+    yield f"khide = {protection.khide}"
+    yield f"on_crash = {string(ON_CRASH)}"
     if hvm:
         yield from ('vga = "none"', "vnc = 0")
     # Without seize=1 the domain would not start after a reboot of the host, as dom0's driver has the device again.
     pci = [spec if "seize=" in spec else f"{spec},seize=1" for spec in domain.pci]
     for key, values in ("pci", pci), ("vif", domain.vif), ("disk", domain.disk):
         if values:
-            yield f"{key} = [{', '.join(map(_string, values))}]"
+            yield f"{key} = [{', '.join(map(string, values))}]"
     if not (domain.pci or domain.vif or domain.disk):
         key, example = DEVICE_KEYS.get(domain.kind, ("pci", "00:14.0,seize=1"))
-        yield f"# It has no device yet. For example: {key} = [{_string(example)}]"
+        yield f"# It has no device yet. For example: {key} = [{string(example)}]"
 
 
 def write(domain: DriverDomain, output: Path) -> str:
@@ -146,14 +133,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     memory, period = options.number("MiB"), options.number("milliseconds", MAX_PERIOD_MS)
     parser.add_argument("--memory", dest="memory_mb", type=memory, metavar="MIB", help=f"default: {DEFAULT_MEMORY_MB}")
     parser.add_argument("--period", dest="period_ms", type=period, metavar="MS", help="between moves (default: 20)")
-    parser.add_argument(
-        "--without",
-        type=options.layer_list,
-        action="extend",
-        default=[],
-        metavar="LAYER,...",
-        help="such as khide, on AMD",
-    )
+    options.add_without(parser)
     options.add_image_options(parser)
 
 

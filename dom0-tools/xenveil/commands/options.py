@@ -35,6 +35,12 @@ def add_expect(parser: argparse.ArgumentParser, meaning: str) -> None:
     parser.add_argument("--expect", type=layer_list, action="extend", metavar="LAYER,...", help=meaning)
 
 
+def add_without(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--without", type=layer_list, action="extend", default=[], metavar="LAYER,...", help="such as khide, on AMD"
+    )
+
+
 def add_kernel_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("kernel", type=Path, metavar="KERNEL", help="a bzImage, or a vmlinux with relocations")
 

@@ -116,6 +116,7 @@ class Forecast:
     def _check_ramdisk(self) -> None:
         named = self._config.ramdisk
         root = RootMount(self._config, self._parameters, self._file.kernel if self._file else None, self._findings)
+        root.check_modules_disk()
         if not named or not named.value:
             root.check_without_ramdisk()
         elif path := self._find("ramdisk", named):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .. import LAYERS, XenveilError
+from ..kernel import command_line
 from ..xen import rules
 
 PREFIX = "xenveil."
@@ -81,6 +82,23 @@ class GuestConfig:
     # The domains that serve its devices, and whether it serves any itself. Only an xl config gives these.
     backends: list[str] = field(default_factory=list)
     serves: bool = False
+    has_pci: bool = False
+    # Without this device an HVM guest finds none of Xen's disks.
+    has_platform_pci: bool = True
+    # For each disk, the text that has its name in the guest.
+    disks: list[str] = field(default_factory=list)
+
+    @property
+    def boots_from_disk(self) -> bool:
+        """Whether pygrub, GRUB or the firmware takes the kernel and its parameters from the guest's own disk."""
+        return bool(self.bootloader) or not self.kernel or "grub" in self.kernel.value.rpartition("/")[2]
+
+    @property
+    def parameters(self) -> list[command_line.Parameter]:
+        return command_line.parameters(self.cmdline.value if self.cmdline else "")
+
+    def has_disk(self, name: str) -> bool:
+        return any(re.search(rf"\b{re.escape(name)}\b", disk) for disk in self.disks)
 
     def for_rules(self) -> rules.Config:
         conflicts = self.no_hap, self.nested_hvm, self.altp2m, self.altp2mhvm

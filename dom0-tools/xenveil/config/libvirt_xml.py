@@ -14,9 +14,12 @@ TYPES = {"xenpvh": "pvh", "hvm": "hvm", "xen": "pv", "linux": "pv"}
 MAX_DEPTH = 64
 
 
-class _Document:
+class Document:
     def __init__(self, data: bytes):
         self.lines: dict[Element, int] = {}
+        # The offsets in the file of each element's start tag, and of its end tag if it has one.
+        self.starts: dict[Element, int] = {}
+        self.end_tags: dict[Element, int] = {}
         self._depth = 0
         self._builder = TreeBuilder()
         self._parser = expat.ParserCreate(namespace_separator="}")
@@ -37,11 +40,12 @@ class _Document:
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise ConfigError(line, f"elements are nested beyond the limit of {MAX_DEPTH}; close some")
-        self.lines[self._builder.start("{" + name if "}" in name else name, attributes)] = line
+        element = self._builder.start("{" + name if "}" in name else name, attributes)
+        self.lines[element], self.starts[element] = line, self._parser.CurrentByteIndex
 
     def _end(self, name: str) -> None:
         self._depth -= 1
-        self._builder.end("{" + name if "}" in name else name)
+        self.end_tags[self._builder.end("{" + name if "}" in name else name)] = self._parser.CurrentByteIndex
 
     def _refuse_entity(self, *_: object) -> None:
         raise ConfigError(self._parser.CurrentLineNumber, "the XML declares an entity; write its text out instead")
@@ -59,7 +63,7 @@ class _Document:
         return Text(value, self.lines[element]) if element is not None and value else None
 
 
-def _type(document: _Document) -> str:
+def _type(document: Document) -> str:
     text = document.text("os/type")
     if not text and document.text("bootloader"):
         return "pv"
@@ -76,7 +80,7 @@ def _unit_size(unit: str) -> int | None:
     return (1000 if match[2] == "b" else 1024) ** int("kmgtpe".index(match[1]) + 1) if match else None
 
 
-def _memory_mb(document: _Document) -> int:
+def _memory_mb(document: Document) -> int:
     sizes = []
     for element in document.root.find("memory"), document.root.find("currentMemory"):
         if element is not None:
@@ -92,7 +96,7 @@ def _memory_mb(document: _Document) -> int:
     return min(filter(None, sizes))
 
 
-def _arguments(document: _Document, findings: Findings) -> list[Text]:
+def _arguments(document: Document, findings: Findings) -> list[Text]:
     arguments = document.root.findall(ARGUMENTS)
     # What is under <metadata> belongs to other tools, whatever its name.
     heeded = {*arguments, *document.root.findall("metadata//*")}
@@ -111,7 +115,7 @@ def _arguments(document: _Document, findings: Findings) -> list[Text]:
 
 
 def read(data: bytes, findings: Findings) -> GuestConfig:
-    document = _Document(data)
+    document = Document(data)
     root = document.root
     if root.tag != "domain" or root.get("type") != "xen":
         raise ConfigError(document.lines[root], "this is no Xen guest; its XML starts with <domain type='xen'>")
@@ -128,6 +132,8 @@ def read(data: bytes, findings: Findings) -> GuestConfig:
         cmdline=document.text("os/cmdline"),
         bootloader=document.text("bootloader"),
         extra=_arguments(document, findings),
+        disks=[target.get("dev", "") for target in root.findall("devices/disk/target")],
+        has_pci=root.find("devices/hostdev[@type='pci']") is not None,
         no_hap=root.find("features/hap[@state='off']") is not None,
     )
     if config.type == "pvh" and not config.kernel and not config.bootloader:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from .. import XenveilError
+from ..kernel.command_line import MODULES_DISK
 from ..kernel.loader import LoadableKernel
 from ..ramdisk import reader
 from .guest_config import Findings, GuestConfig, quoted
@@ -55,6 +56,19 @@ class RootMount:
             f"the guest cannot mount its root {quoted(self._root)}: {lack}, and {ramdisk_is}; {REMEDY}",
             named.line if named else None,
         )
+
+    def check_modules_disk(self) -> None:
+        if not (disk := self._last(MODULES_DISK)):
+            return
+        if not self._config.has_disk(disk):
+            self._findings.error(f"{MODULES_DISK}= names {quoted(disk)}, which the guest lacks; run 'xenveil protect'")
+        obstacles = {
+            "xen_platform_pci = 0": not self._config.has_platform_pci,
+            "xen_emul_unplug=never": "never" in self._last("xen_emul_unplug"),
+            "xen_nopv": self._parameters.values("xen_nopv"),
+        }
+        for words in filter(obstacles.get, obstacles if self._config.type == "hvm" else ()):
+            self._findings.error(f"with {words} the guest finds no disk of Xen's, and so no modules; remove that")
 
     def check_without_ramdisk(self) -> None:
         if lack := self._lack():

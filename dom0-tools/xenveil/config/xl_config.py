@@ -59,7 +59,7 @@ class _Reader:
     def _text(self, key: str) -> Text | None:
         if key not in self._keys:
             return None
-        _, value, line, _ = self._keys[key]
+        value, line = self._keys[key].value, self._keys[key].line
         if isinstance(value, str):
             return Text(value, line)
         outcome = "refuses" if key in OWN_KEYS else "ignores"
@@ -79,7 +79,7 @@ class _Reader:
     def _strings(self, key: str) -> list[Text]:
         if key not in self._keys:
             return []
-        _, value, line, _ = self._keys[key]
+        value, line = self._keys[key].value, self._keys[key].line
         if isinstance(value, str):
             self._findings.error(f"xl needs a list for {key}; put the value in [ ]", line)
             return []
@@ -91,7 +91,7 @@ class _Reader:
 
     def _check_keys(self) -> None:
         seen: dict[str, int] = {}
-        for key, _, line, appends in self._assignments:
+        for key, _, line, appends, *_ in self._assignments:
             if key not in KNOWN_KEYS:
                 if remedy := loader.near_miss(key):
                     self._findings.error(f"xl refuses the key {quoted(key)}; {remedy}", line)
@@ -232,6 +232,9 @@ class _Reader:
             firmware=self._firmware() if kind == "hvm" else None,
             backends=self._backends(),
             serves=bool(self._number("driver_domain")),
+            disks=[spec.value for spec in self._strings("disk")],
+            has_platform_pci=kind != "hvm" or self._number("xen_platform_pci") != 0,
+            has_pci=bool(self._strings("pci")),
         )
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .. import XenveilError
 from .guest_config import ConfigError, foreign_character, quoted
 
 MAX_DEPTH = 32
@@ -27,12 +28,17 @@ class Assignment(NamedTuple):
     value: Value
     line: int
     appends: bool
+    # The offsets in the file of its key, and of the end of its value.
+    start: int
+    end: int
 
 
 class Token(NamedTuple):
     kind: str
     text: str
     line: int
+    start: int
+    end: int
 
 
 def _why_stray(rest: bytes) -> str:
@@ -73,21 +79,23 @@ def _tokens(data: bytes) -> Iterator[Token]:
             raise ConfigError(line, _why_stray(data[at:]))
         kind, at = match.lastgroup or match[0].decode(), match.end()
         if kind != "space":
-            yield Token(kind, _dequote(match[0], line) if kind == "string" else os.fsdecode(match[0]), line)
+            text = _dequote(match[0], line) if kind == "string" else os.fsdecode(match[0])
+            yield Token(kind, text, line, *match.span())
         line += kind == "newline"
-    yield Token("end", "", line)
+    yield Token("end", "", line, at, at)
 
 
 class _Parser:
     def __init__(self, data: bytes):
         self._tokens = _tokens(data)
         self._next = next(self._tokens)
+        self._taken_up_to = 0
 
     def _take(self, *kinds: str) -> Token | None:
         token = self._next
         if token.kind not in kinds:
             return None
-        self._next = next(self._tokens, token)
+        self._next, self._taken_up_to = next(self._tokens, token), token.end
         return token
 
     def _expect(self, wanted: str, *kinds: str) -> Token:
@@ -123,8 +131,15 @@ class _Parser:
                 continue
             key = self._expect("a key", "key")
             appends = self._expect('"="', "=", "+=").kind == "+="
-            yield Assignment(key.text, self._value(0), key.line, appends)
+            yield Assignment(key.text, self._value(0), key.line, appends, key.start, self._taken_up_to)
             self._expect("the end of the line; put text and units in quotes", "newline", ";", "end")
+
+
+def string(text: object) -> str:
+    """Returns the text in quotes, as xl reads it back."""
+    if not str(text).isprintable():
+        raise XenveilError(f"an xl config cannot hold {str(text)!r}; use printable characters")
+    return '"{}"'.format(str(text).replace("\\", "\\\\").replace('"', '\\"'))
 
 
 def parse(data: bytes) -> list[Assignment]:

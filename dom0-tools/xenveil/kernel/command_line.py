@@ -7,6 +7,8 @@ from itertools import takewhile
 
 MAX_LENGTH = 2047
 REQUIRE = "xenveil.require"
+# The kernel's initrd reads this one.
+MODULES_DISK = "xenveil.modules"
 # To Linux, Latin-1's no-break space is a space too.
 WORD = re.compile(rb'(?:[^\s\xa0"]|"[^"]*"?)+')
 
@@ -19,6 +21,11 @@ def _split(word: str) -> Parameter:
     if word.startswith('"') or value.startswith('"'):
         name, value = (name, value.removeprefix('"').removesuffix('"')) if equals else (name.removesuffix('"'), "")
     return name.replace("-", "_") if name != "--" else name, value if equals else None
+
+
+def raw_words(cmdline: str) -> list[str]:
+    """Returns all the words as they are written, with their quotes."""
+    return list(map(os.fsdecode, WORD.findall(os.fsencode(cmdline))))
 
 
 def words(cmdline: str) -> list[Parameter]:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""Fills the two kinds of ramdisk: a driver domain's whole system, and an initrd that mounts a guest's root."""
+"""Fills the ramdisks: a driver domain's whole system, and the initrds that mount a guest's root."""
 
 import pkgutil
 from collections.abc import Sequence
@@ -26,6 +26,13 @@ KINDS = {
 }
 # These drivers provide the devices in /dev/xen that libxl opens.
 XEN_DEVICES = ("xen-evtchn", "xen-privcmd")
+VOLUME_TOOLS = {"lvm": "lvm2", "dmsetup": "dmsetup", "cryptsetup": "cryptsetup-bin", "blkid": "util-linux"}
+LVM_SETTINGS = b"""\
+devices { obtain_device_list_from_udev = 0 }
+activation { udev_sync = 0 udev_rules = 0 monitoring = 0 }
+"""
+# An unpacked package may have its libraries in /lib, which only an installed system links to /usr/lib.
+USR = ("usr", "")
 XENSTORE_VERBS = ("ls", "rm", "write")
 SCRIPTS = {"/etc": ("inittab", "start"), "/etc/xen/scripts": ("hotplug.sh", "block", "vif-bridge")}
 
@@ -35,7 +42,7 @@ def _script(name: str) -> bytes:
 
 
 def _with_busybox(*folders: str) -> Initramfs:
-    image = Initramfs([root / LIBRARIES[1:] for root in installation.roots()])
+    image = Initramfs([root / usr / LIBRARIES.removeprefix("/usr/") for root in installation.roots() for usr in USR])
     for folder in "dev", "proc", "sys", *folders:
         image.folder(f"/{folder}")
     for name, target in {"/bin": "usr/bin", "/sbin": "usr/bin", "/usr/sbin": "bin", "/lib": "usr/lib"}.items():
@@ -48,13 +55,17 @@ def _with_busybox(*folders: str) -> Initramfs:
     return image
 
 
+def _add_libgcc(image: Initramfs) -> None:
+    """pthread_cancel() and pthread_exit() load libgcc_s at run time, so the dynamic linker does not list it."""
+    image.file(f"{LIBRARIES}/libgcc_s.so.1", files.read_trusted(Path("/lib/x86_64-linux-gnu/libgcc_s.so.1")))
+
+
 def _add_xen_tools(image: Initramfs) -> None:
     for name, package in ("xl", f"xen-utils-{running_series() or 'VERSION'}"), ("xenstore-read", "xenstore-utils"):
         image.program(f"/usr/bin/{name}", installation.find(name, package))
     for verb in XENSTORE_VERBS:
         image.link(f"/usr/bin/xenstore-{verb}", "xenstore-read")
-    # pthread_cancel() loads libgcc_s at run time, so the dynamic linker does not list it.
-    image.file(f"{LIBRARIES}/libgcc_s.so.1", files.read_trusted(Path("/lib/x86_64-linux-gnu/libgcc_s.so.1")))
+    _add_libgcc(image)
     image.file("/etc/xen/xl.conf", b'autoballoon = "off"\n')
 
 
@@ -80,4 +91,20 @@ def of_guest(kernel: GuestKernel, drivers: Sequence[str]) -> Initramfs:
     image.file("/init", _script("mount-root"), 0o755)
     # ext4 asks for crc32c only when it mounts, so modules.dep does not list that module.
     kernel.add_drivers(image, "/modules", kernel.drivers(["xen-blkfront", "ext4", *drivers], ["crc32c_generic"]))
+    return image
+
+
+def for_modules_disk(kernel: GuestKernel) -> Initramfs:
+    """The initrd that comes with a kernel. Its only drivers are those that reach the disk with all the others."""
+    image = _with_busybox("root", "disk", "probe", "run/cryptsetup", "run/lock")
+    image.file("/init", _script("mount-root"), 0o755)
+    for name in "modules-disk.sh", "volumes.sh":
+        image.file(f"/{name}", _script(name))
+    for name, package in VOLUME_TOOLS.items():
+        image.program(f"/usr/bin/{name}", installation.find(name, package))
+    _add_libgcc(image)
+    image.file("/etc/lvm/lvm.conf", LVM_SETTINGS)
+    # busybox tries these in turn, and Linux loads the driver of each.
+    image.file("/etc/filesystems", b"ext4\nxfs\nbtrfs\n")
+    kernel.add_drivers(image, "/modules", kernel.drivers(["xen-blkfront", "erofs"], ["crc32c_generic"]))
     return image

@@ -9,6 +9,8 @@ from .. import XenveilError
 from ..xen.libraries import running_series
 
 KERNELS = Path("/usr/lib/xenveil/kernels")
+# libxl knows this link to the newest build's folder too, and follows it once for each boot.
+NEWEST = KERNELS / "newest"
 FOLDERS = ("usr/sbin", "usr/bin", "sbin", "bin")
 # In a checkout, this file is build/bin/xenveil/xenveil/ramdisk/installation.py, within the zip.
 BUILD = Path(__file__).resolve().parents[4:][:1]
@@ -19,12 +21,12 @@ def _built(name: str) -> list[Path]:
 
     A folder that anybody can write to does not count: beside a copy in /tmp/bin, anybody could put programs.
     """
-    builds = (build for build in BUILD if (build / "guest/release").is_file() and not build.stat().st_mode & 0o002)
+    builds = (build for build in BUILD if (build / "bin/.key").is_file() and not build.stat().st_mode & 0o002)
     return [build / name for build in builds if (build / name).exists()]
 
 
 def roots() -> list[Path]:
-    return [*_built("xen"), *_built("lab/busybox"), Path("/")]
+    return [*_built("xen"), *_built("lab/busybox"), *_built("lab/volume-tools"), Path("/")]
 
 
 def _version(path: Path) -> list[int]:
@@ -47,9 +49,9 @@ def find(name: str, package: str) -> Path:
 
 
 def newest_kernel() -> Path:
-    installed = sorted(KERNELS.glob("vmlinuz-*"), key=_version)
-    for kernel in *_built("guest/vmlinuz"), *reversed(installed):
-        return kernel
+    for kernel in *_built("guest/vmlinuz"), NEWEST / "vmlinuz":
+        if kernel.exists():
+            return kernel.resolve()
     raise XenveilError("there is no guest kernel; install xenveil-guest-kernel-RELEASE, or name one with --kernel")
 
 

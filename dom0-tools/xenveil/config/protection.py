@@ -1,0 +1,40 @@
+# SPDX-License-Identifier: MIT
+"""What a config must say so that its guest gets every layer, apart from those that the operator leaves out."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from .. import LAYERS
+from ..kernel.command_line import REQUIRE
+
+SWITCHES = {"lazarus": "lazarus=off", "flare": "flare=off", "adelie": "adelie.period_ms=0"}
+# A wrong guess at an address then reboots the guest into a new layout.
+ON_CRASH = "restart"
+
+
+class Protection(NamedTuple):
+    without: Collection[str] = ()
+
+    @property
+    def layers(self) -> list[str]:
+        off = {*self.without, "fgkaslr"} if "kaslr" in self.without else set(self.without)
+        # FLARE hides nothing that LAZARUS does not, so a guest asks for FLARE only without LAZARUS.
+        if "lazarus" not in off:
+            off.add("flare")
+        return [layer for layer in LAYERS if layer not in off]
+
+    @property
+    def kaslr(self) -> str:
+        return "function" if "fgkaslr" in self.layers else "base" if "kaslr" in self.layers else "off"
+
+    @property
+    def khide(self) -> int:
+        return int("khide" in self.layers)
+
+    def parameters(self) -> Iterator[str]:
+        """Yields the words for the kernel's command line."""
+        if self.layers:
+            yield f"{REQUIRE}={','.join(self.layers)}"
+        yield from (switch for layer, switch in SWITCHES.items() if layer in self.without)
+        if "flare" in self.layers:
+            yield "pti=off"
