@@ -52,11 +52,11 @@ def test_signed_and_compressed_module_moves(kernel, tmp_path):
 
 
 def usage(guest):
-    """KiB in use, apart from the pools' stacks, and KiB of page tables."""
-    text = guest.run("sync; echo 3 >/proc/sys/vm/drop_caches; sleep 3; cat /proc/meminfo")
+    """KiB in use, apart from the pools' stacks. This includes Adelie's page tables, which PageTables does not count."""
+    text = guest.run("cd /proc/sys/vm; sync; echo 3 >drop_caches; sleep 3; echo >stat_refresh; cat /proc/meminfo")
     found = {name: int(size) for name, size in re.findall(r"(\w+): +(\d+)", text)}
     # Each stack takes 28 KiB: four pages, and three pages of page tables.
-    return found["MemTotal"] - found["MemFree"] - 28 * report(guest)["stacks"], found["PageTables"]
+    return found["MemTotal"] - found["MemFree"] - 28 * report(guest)["stacks"]
 
 
 def test_soak(kernel, tmp_path):
@@ -82,8 +82,7 @@ def test_soak(kernel, tmp_path):
         rounds = load_until(sum(moves(guest).values()) + MOVES)
         after = usage(guest)
 
-        print(f"{rounds} rounds; KiB in use and in page tables: {before}, then {after}; {report(guest)}")
-        assert after[0] < before[0] + SLACK
-        assert after[1] <= before[1] + 16
+        print(f"{rounds} rounds; KiB in use: {before}, then {after}; {report(guest)}")
+        assert after < before + SLACK
         assert re.search(r"debug_locks: +1", guest.run("cat /proc/lockdep_stats"))
         assert_healthy(guest)

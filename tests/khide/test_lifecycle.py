@@ -111,6 +111,8 @@ def test_source_runs_on_when_the_target_refuses(host, guest):
     assert guest.find()
     assert guest.domid == old
     assert_protected(guest)
+    # As on stock Xen, xl no longer restarts a guest that has been suspended once. Later tests need it to.
+    guest.destroy()
 
 
 def test_live_migration_under_load(guest):
