@@ -156,7 +156,7 @@ def test_damaged_module_raises_only_our_error(built, long):
     refused = 0
     for _ in range(20_000 if long else 500):
         damaged = bytearray(data[: draw.choice((len(data), len(data), draw.randrange(len(data))))])
-        for _ in range(draw.randrange(6)):
+        for _ in range(draw.randrange(6) if damaged else 0):
             damaged[-1 - draw.randrange(min(len(damaged), 4000))] = draw.randrange(256)
         try:
             Relocatable(bytes(damaged))
