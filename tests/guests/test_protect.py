@@ -185,8 +185,9 @@ def test_failed_run_leaves_every_file_as_it_was(write, tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before | {long: PLAIN.encode()}
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root may ask a host")
-def test_host_decides_on_khide_alone(make_host, write, capsys):
+def test_host_decides_on_khide_alone(make_host, write, capsys, monkeypatch):
+    # Only root may ask a host, and this one is made of files.
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
     amd = make_host("no_vmx")
     assert protect._protection_on(make_host(), []).layers == USUAL
     protection = protect._protection_on(amd, [])

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from support import TOP
+from support import XEN_SERIES
 from xenveil.xen.host import Host
 
 LIBRARIES = "usr/lib/x86_64-linux-gnu"
@@ -16,9 +16,9 @@ def make_host(tmp_path):
     """Makes a dom0 out of files. khide is what its Xen would answer, and toolstack the root of a real xl and libxl."""
 
     def make(khide="ready", stock=False, files=None, toolstack=None):
-        series = (TOP / "xen-patches/upstream").read_text().strip()
-        major, minor = series.split(".")
-        root, xl, libxl = tmp_path / "root", f"usr/lib/xen-{series}/bin/xl", f"{LIBRARIES}/libxenlight.so.{series}"
+        major, minor = XEN_SERIES.split(".")
+        root = tmp_path / "root"
+        xl, libxl = f"usr/lib/xen-{XEN_SERIES}/bin/xl", f"{LIBRARIES}/libxenlight.so.{XEN_SERIES}"
         contents = {
             "sys/hypervisor/type": "xen",
             "sys/hypervisor/version/major": major,
