@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .. import XenveilError
 from ..kernel import command_line
 from ..kernel.command_line import MODULES_DISK, REQUIRE
-from .guest_config import GuestConfig, quoted
+from .guest_config import GuestConfig, names_device, quoted
 from .protection import SWITCHES, Protection
 
 MODULES_IMAGE = "modules.img"
@@ -86,7 +86,7 @@ def _cmdline(config: GuestConfig, wishes: Wishes, device: str) -> str:
 def is_modules_disk(config: GuestConfig, text: str) -> bool:
     """Whether a disk's text names the one that an earlier run has added. Qubes has a modules.img of its own."""
     devices = [value for name, value in config.parameters if name == MODULES_DISK and value]
-    return f"/{MODULES_IMAGE}" in text and any(re.search(rf"\b{re.escape(device)}\b", text) for device in devices)
+    return f"/{MODULES_IMAGE}" in text and any(names_device(text, device) for device in devices)
 
 
 def _free_device(disks: Collection[str]) -> str:

@@ -98,7 +98,7 @@ class GuestConfig:
         return command_line.parameters(self.cmdline.value if self.cmdline else "")
 
     def has_disk(self, name: str) -> bool:
-        return any(re.search(rf"\b{re.escape(name)}\b", disk) for disk in self.disks)
+        return any(names_device(disk, name) for disk in self.disks)
 
     def for_rules(self) -> rules.Config:
         conflicts = self.no_hap, self.nested_hvm, self.altp2m, self.altp2mhvm
@@ -120,6 +120,10 @@ def quoted(text: str) -> str:
 def closest(word: str, known: Iterable[str]) -> str | None:
     """Returns the known word that a misspelt one was probably meant to be."""
     return next(iter(difflib.get_close_matches(word[:MAX_QUOTED].lower(), known, 1, 0.75)), None)
+
+
+def names_device(disk: str, device: str) -> bool:
+    return bool(re.search(rf"\b{re.escape(device)}\b", disk))
 
 
 def names_protection(word: str) -> bool:

@@ -150,8 +150,8 @@ class _Reader:
             self._findings.error(f"xl refuses this altp2m; choose from {', '.join(ALTP2M_MODES)}", text.line)
         return mode in ALTP2M_MODES[1:]
 
-    def _backends(self) -> list[str]:
-        cards, disks = self._strings("vif"), self._strings("disk")
+    def _backends(self, disks: list[Text]) -> list[str]:
+        cards = self._strings("vif")
         for card in cards:
             xl_devices.check_vif(card, self._findings)
         for disk in disks:
@@ -211,7 +211,8 @@ class _Reader:
             remedy = f'use at most {MAX_NAME} bytes, and no "/"'
             self._findings.error(f"xl makes the domain, and then fails to name its log after it; {remedy}", name.line)
         kernel, bootloader = self._kernel(kind), self._text("bootloader")
-        if kind == "pvh" and (devices := self._strings("pci")):
+        disks, devices = self._strings("disk"), self._strings("pci")
+        if kind == "pvh" and devices:
             self._findings.error('Xen passes no PCI device to a PVH guest; use type = "hvm"', devices[0].line)
         return GuestConfig(
             format="xl",
@@ -230,11 +231,11 @@ class _Reader:
             altp2mhvm=kind == "hvm" and bool(self._number("altp2mhvm")),
             video_mb=self._video_mb() if kind == "hvm" else 0,
             firmware=self._firmware() if kind == "hvm" else None,
-            backends=self._backends(),
+            backends=self._backends(disks),
             serves=bool(self._number("driver_domain")),
-            disks=[spec.value for spec in self._strings("disk")],
+            disks=[spec.value for spec in disks],
             has_platform_pci=kind != "hvm" or self._number("xen_platform_pci") != 0,
-            has_pci=bool(self._strings("pci")),
+            has_pci=bool(devices),
         )
 
 
