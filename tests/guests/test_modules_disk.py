@@ -9,6 +9,7 @@ import pytest
 from support import BUILD, TOP
 from support.probing import PROBES, assert_healthy, assert_refused, make_disk
 from support.save_files import write_at
+from support.subjects import full_kernel
 from xenveil.ramdisk.installation import KERNELS, NEWEST
 from xenveil_lab import Guest, Kernel, make_initrd
 from xenveil_lab.initrd import GUEST_AGENT, add_busybox
@@ -71,9 +72,9 @@ def host(shared_host, release):
 class Protected(Guest):
     """A guest whose config is what 'xenveil protect' makes of one that boots with pygrub."""
 
-    def __init__(self, host, disks="['/lab/work.img,raw,xvda,rw']", root="/dev/xvda"):
+    def __init__(self, host, disks="['/lab/work.img,raw,xvda,rw']", root="/dev/xvda", memory=160):
         super().__init__(host, "work")
-        host.put("old.cfg", f"name = 'work'\nmemory = 160\nbootloader = 'pygrub'\ndisk = {disks}\n".encode())
+        host.put("old.cfg", f"name = 'work'\nmemory = {memory}\nbootloader = 'pygrub'\ndisk = {disks}\n".encode())
         self.text = host.run(f"xenveil protect old.cfg --root {root} --append 'quiet {SLOWLY}' 2>/dev/null")
 
     def config(self):
@@ -100,7 +101,8 @@ def test_guest_keeps_its_modules_over_a_restore_and_gets_the_newest_at_a_reboot(
         assert "Permission denied" in guest.attempt(f"su user -c 'ls {folder}/kernel'").output
         assert "Read-only" in guest.attempt(f"touch {folder}/kernel/new").output
         assert guest.run(f"ls {folder}/build/Makefile; find /lib/modules -xdev -type f").endswith("Makefile")
-        assert guest.run("grep ' / ' /proc/mounts").split()[3].startswith("ro")
+        options = {line.split()[1]: line.split()[3] for line in guest.run("cat /proc/mounts").splitlines()}
+        assert (options["/"][:2], "nosuid" in options["/dev"], "noexec" in options["/run"]) == ("ro", True, True)
 
         hidden = (
             f"cd {KERNELS}/{release}; mv id /tmp; xl save work /lab/work.saved; status=$?; mv /tmp/id .; exit $status"
@@ -126,6 +128,25 @@ def test_guest_keeps_its_modules_over_a_restore_and_gets_the_newest_at_a_reboot(
         guest.run("(sleep 1; reboot -f) >/dev/null 2>&1 &")
         guest.wait_for_next_boot()
         assert guest.run(f"modprobe veth; {WHICH_BUILD}") == "2"
+    host.run(f"rm -r {KERNELS}/{upgrade}")
+
+
+@pytest.mark.long
+def test_guest_saved_on_the_small_kernel_reboots_into_the_full_one(host, release, tmp_path):
+    upgrade = (full_kernel() / "release").read_text().strip()
+    subprocess.run([TOP / "scripts/build-boot-files", full_kernel(), tmp_path], check=True)
+    running = "modprobe veth; uname -r; cat /lib/modules/$(uname -r)/kernel/.release"
+    with Protected(host, memory=256) as guest:
+        guest.xl("save", "work.saved")
+        host.add({f"{KERNELS}/{upgrade}": tmp_path})
+        host.run(f"ln -sfn {upgrade} {NEWEST}; xl restore work.saved; rm work.saved")
+        guest.find()
+        assert guest.run(running).split() == [release, release]
+
+        guest.run("(sleep 1; reboot -f) >/dev/null 2>&1 &")
+        guest.wait_for_next_boot()
+        assert guest.run(running).split() == [upgrade, upgrade]
+        assert_healthy(guest)
     host.run(f"rm -r {KERNELS}/{upgrade}")
 
 
@@ -176,6 +197,23 @@ def test_modules_of_another_build_stop_the_boot(host, boot_files, release):
     assert guest.create().status == 0
     guest.wait_until_gone()
     assert f"has the modules of Linux {release[:-1]}x, not of {release}" in guest.console()
+
+
+@pytest.mark.long
+def test_copy_of_the_root_stops_the_boot(host):
+    guest = Protected(host, "['/lab/work.img,raw,xvda,rw', '/lab/root.img,raw,xvdb,ro']", f"UUID={UUID}")
+    assert guest.create().status == 0
+    guest.wait_until_gone()
+    assert f"several disks are UUID={UUID} (/dev/xvda /dev/xvdb)" in guest.console()
+
+
+@pytest.mark.long
+def test_plain_disk_is_no_root_while_a_named_luks_volume_is_shut(host):
+    guest = Protected(host, root=f"UUID={UUID}")
+    guest.text = guest.text.replace("quiet", "quiet rd.luks.uuid=luks-78766c62-0000-4000-8000-000000000005")
+    assert guest.create().status == 0
+    guest.wait_until_gone()
+    assert f"there is no UUID={UUID}; check root=, rd.luks.uuid= and" in guest.console()
 
 
 FORMAT = f"printf '{PASSPHRASE}' | cryptsetup luksFormat -q --pbkdf pbkdf2 --pbkdf-force-iterations 1000 --offset 4096"

@@ -51,7 +51,8 @@ cover_modules() {
         [ ! -d "$other" ] || [ "$name" = "$release" ] ||
             { mkdir "/root/lib/modules/$name" && mount -o bind "$other" "/root/lib/modules/$name"; } || return
     done
-    umount /probe && link_modules "$folder" && mount -o remount,ro /root/lib/modules &&
+    # Given only the folder, mount would look for that spelling in /proc/mounts, and /lib is usually a link.
+    umount /probe && link_modules "$folder" && mount -o remount,ro modules /root/lib/modules &&
         say "the root is full or read-only, so nothing can be added to /lib/modules until the next boot"
 }
 
