@@ -42,7 +42,6 @@ qemu-inputs: linux lab tools
 
 xen-inputs: qemu-inputs probes
 	@scripts/build-xen debug
-	@scripts/build-debian-root
 	@scripts/stamp write xen
 
 install-guest:
@@ -75,7 +74,6 @@ test: test-native xen-inputs
 	$(PYTEST) -m "qemu or xen" $(TESTS) $(OR_NOTHING)
 
 test-long: xen-inputs
-	@scripts/build-dom0-root
 	$(PYTEST) --long $(TESTS)
 
 bench: xen-inputs

@@ -55,6 +55,8 @@ class Machine:
     machine_check: bool = False
     # The machine's memory in MiB. dom0 takes 640 of them, unless xen_args has dom0_mem=.
     memory: int = 2048
+    # Whether `disk` boots, through its own boot loader. Its dom0 must then start the lab's agent.
+    boots_disk: bool = False
 
     def check(self) -> None:
         if self.host not in HOSTS:
@@ -69,6 +71,8 @@ class Machine:
             _check_kvm()
         if self.disk:
             _check_disk(self.disk)
+        elif self.boots_disk:
+            raise LabError("there is no disk to boot: name one with disk=")
 
     @property
     def boot_estimate(self) -> int:
@@ -84,6 +88,12 @@ class Machine:
         if self.disk:
             (scratch / "user.img").symlink_to(self.disk.resolve())
         return (self._bochs if self.host == "intel" else self._qemu)(scratch, control_tty)
+
+    @property
+    def _disks(self) -> list[str]:
+        """The images in the scratch folder. The firmware can boot only the first."""
+        images = ["dom0.img", "user.img"] if self.disk else ["dom0.img"]
+        return images[::-1] if self.boots_disk else images
 
     def _xen_args(self, quirks: str) -> str:
         return " ".join([XEN_ARGS, quirks, *self.xen_args])
@@ -112,9 +122,9 @@ class Machine:
             f"memory: guest={self.memory}, host={min(self.memory, BOCHS_MAX_RESIDENT_MB)}",
             "romimage: file=/usr/share/bochs/BIOS-bochs-latest, options=fastboot",
             "vgaromimage: file=/usr/share/vgabios/vgabios.bin",
-            "ata0-master: type=disk, path=dom0.img, mode=flat",
+            *(f"ata{bus}-master: type=disk, path={image}, mode=flat" for bus, image in enumerate(self._disks)),
             "ata1-slave: type=cdrom, path=boot.iso, status=inserted",
-            "boot: cdrom",
+            "boot: disk" if self.boots_disk else "boot: cdrom",
             "clock: sync=none, time0=utc",
             "display_library: nogui",
             "com1: enabled=1, mode=file, dev=console.log",
@@ -129,8 +139,6 @@ class Machine:
                 "".join(f"{index:x} 0 0 {value:x} 0 0 0 0\n" for index, value in MACHINE_CHECK_MSRS.items())
             )
             config.append("cpu: msrs=msrs")
-        if self.disk:
-            config.append("ata1-master: type=disk, path=user.img, mode=flat")
         (scratch / "bochsrc").write_text("\n".join(config) + "\n")
         return [str(built("lab/bochs/bochs")), "-q", "-f", "bochsrc"]
 
@@ -141,14 +149,25 @@ class Machine:
             if self.host == "kvm"
             else (EMULATED_QEMU, "tcg,thread=single", "EPYC,-rdtscp,-monitor,-xsavec", "smap=hvm")
         )
+        # The lab's own disk is thrown away, so it need not survive a crash of this machine.
+        drives = (
+            f"file={image},format=raw,index={2 * bus}{',cache=unsafe' * (image == 'dom0.img')}"
+            for bus, image in enumerate(self._disks)
+        )
+        xen = (
+            "-kernel",
+            "boot/xen",
+            "-append",
+            self._xen_args(quirks),
+            "-initrd",
+            f"boot/vmlinuz {DOM0_ARGS},boot/initrd",
+        )
         return [
             *f"{qemu} -accel {accel} -cpu {cpu} -smp {self.cpus} -m {self.memory}".split(),
             *"-display none -monitor none -nic none -no-reboot -serial file:console.log".split(),
             *f"-chardev serial,id=control,path={control_tty} -serial chardev:control".split(),
-            *"-drive file=dom0.img,format=raw,index=0,cache=unsafe".split(),
-            *("-drive file=user.img,format=raw,index=2".split() if self.disk else ()),
-            *("-kernel", "boot/xen", "-append", self._xen_args(quirks)),
-            *("-initrd", f"boot/vmlinuz {DOM0_ARGS},boot/initrd"),
+            *(word for drive in drives for word in ("-drive", drive)),
+            *(() if self.boots_disk else xen),
         ]
 
 

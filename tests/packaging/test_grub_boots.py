@@ -4,22 +4,20 @@
 import json
 import re
 import shutil
-import struct
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from debian_dom0 import INSTALL, UUID, Chroot
+from debian_dom0 import INSTALL, MIB, Chroot
 from support import BUILD
+from support.debian_root import root_archive
 from xenveil_lab import make_initrd
 from xenveil_lab.common import EMULATED_QEMU, tool
 from xenveil_lab.initrd import add_busybox
 
 pytestmark = [pytest.mark.xen, pytest.mark.long]
 
-MIB = 1 << 20
-ROOT_SIZE = 4096 * MIB
 # This is the lab's amd machine, with the same CPU features turned off to avoid QEMU's bugs. Its clock counts
 # instructions, so that systemd's timeouts do not depend on how fast the emulator runs.
 QEMU = (
@@ -34,12 +32,8 @@ GRUB_CMDLINE_LINUX="console=hvc0 mitigations=off"
 """
 APP_INITTAB = "::sysinit:/bin/sh -c 'dmesg | grep bounce.buffer; ip link show eth0; echo app-is-up'\n"
 FILES = {
-    "etc/fstab": "/dev/sda1 / ext4 defaults 0 0\n",
-    "etc/default/xen": 'XENCONSOLED_ARGS="--log=guest --log-dir=/var/log/xen/console"\n',
     "etc/systemd/system/steps.service": "[Unit]\nAfter=xen.service xenveil-domains.service\n"
     "[Service]\nExecStart=/root/dom0-steps\n[Install]\nWantedBy=multi-user.target\n",
-    # xen-tools copies the host's source of security updates into a guest, and this machine has no network to reach it.
-    "etc/apt/sources.list": "",
     "root/plain.cfg": 'name = "plain"; type = "pvh"; memory = 256; kernel = "/vmlinuz"; ramdisk = "/root/initrd"\n'
     'cmdline = "console=hvc0 quiet"\n',
     "root/virt.xml": """<domain type='xen' xmlns:xen='http://libvirt.org/schemas/domain/xen/1.0'>
@@ -53,7 +47,7 @@ FILES = {
 def pack_guest(folder, target):
     """Packs a root for xen-tools, which gives up unless Debian's kernel seems installed there or can be fetched."""
     folder.mkdir()
-    tool("tar", "--no-same-owner", "-C", folder, "-xf", BUILD / "lab/debian-root/root.tar")
+    tool("tar", "--no-same-owner", "-C", folder, "-xf", root_archive("debian"))
     (folder / "dev").mkdir(exist_ok=True)
     shutil.copy(BUILD / "lab/debian-6.1/vmlinuz", folder / "boot/vmlinuz-6.1")
     (folder / "boot/initrd.img-6.1").touch()
@@ -69,8 +63,7 @@ def prepare(dom0):
     for path in Path(__file__).with_name("dom0-steps"), BUILD / "guest/vmlinuz":
         shutil.copy(path, dom0.root / "root")
     pack_guest(dom0.root / "guest", dom0.root / "root/guest.tar")
-    dom0.run(f"{INSTALL}; mkdir -p /var/log/xen/console")
-    dom0.run("systemctl enable steps; systemctl mask getty.target e2scrub_reap timers.target")
+    dom0.run(f"{INSTALL}; systemctl enable steps")
     make_initrd(dom0.root / "root/initrd")
     add_busybox(dom0.root / "root/app")
     (dom0.root / "root/app/etc/inittab").write_text(APP_INITTAB)
@@ -78,22 +71,6 @@ def prepare(dom0):
     dom0.run("echo libvirt-qemu:x:900:900::/:/bin/false >>/etc/passwd; echo libvirt-qemu:x:900: >>/etc/group")
     # libvirtd also exits unless one of its CPU models fits the host. They all need VME, which QEMU does not emulate.
     dom0.run("sed -i /vme/d /usr/share/libvirt/cpu_map/x86_486.xml")
-    dom0.run(
-        "mv /usr/sbin/grub-probe.real /usr/sbin/grub-probe\n"
-        "cp -r /usr/lib/grub/i386-pc /boot/grub/\n"
-        "grub-mkimage -O i386-pc -o /boot/grub/core.img -p '(hd0,msdos1)/boot/grub' biosdisk part_msdos ext2"
-    )
-
-
-def write_disk(root, image):
-    boot_code = (root / "boot/grub/i386-pc/boot.img").read_bytes()[:440]
-    partition = struct.pack("<B3xB3xII", 0x80, 0x83, MIB // 512, ROOT_SIZE // 512)
-    with image.open("wb") as disk:
-        disk.write((boot_code + bytes(6) + partition).ljust(510, b"\0") + b"\x55\xaa")
-        disk.write((root / "boot/grub/core.img").read_bytes())
-        disk.truncate(MIB + ROOT_SIZE)
-    options = "-q", "-F", "-t", "ext4", "-U", UUID, "-E", f"offset={MIB},nodiscard", "-d", root
-    tool("unshare", "--map-root-user", "mke2fs", *options, image, f"{ROOT_SIZE // MIB}M")
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +79,7 @@ def step(debs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("machine")
     dom0 = Chroot(tmp_path_factory.mktemp("dom0"), debs, GRUB_SETTINGS)
     prepare(dom0)
-    write_disk(dom0.root, folder / "disk.img")
+    dom0.write_disk(folder / "disk.img")
     for boot in "first", "second", "third":
         subprocess.run([*QEMU.split(), "-serial", f"file:{boot}.log"], cwd=folder, check=True, timeout=3600)
 

@@ -1,51 +1,23 @@
 # SPDX-License-Identifier: MIT
 """The guest kernel is one that people can use: it runs Debian, with every layer on."""
 
-import shutil
 import subprocess
 
 import pytest
 
 from support import BUILD, TOP
-from support.probing import NOP, PROBES, assert_healthy, read_function
+from support.debian_root import make_root
+from support.probing import NOP, assert_healthy, read_function
 from xenveil_lab import Guest
 from xenveil_lab.common import tool
-from xenveil_lab.initrd import GUEST_AGENT
 
 pytestmark = [pytest.mark.xen, pytest.mark.long]
-
-AGENT_UNIT = """\
-[Unit]
-After=multi-user.target
-[Service]
-Type=idle
-ExecStart=/guest-agent
-StandardInput=tty
-TTYPath=/dev/hvc0
-"""
-
-
-def make_root(folder):
-    extra = folder / "extra"
-    units = extra / "etc/systemd/system"
-    (units / "graphical.target.wants").mkdir(parents=True)
-    (units / "agent.service").write_text(AGENT_UNIT)
-    (units / "graphical.target.wants/agent.service").symlink_to("../agent.service")
-    for getty in "serial-getty@hvc0.service", "getty.target":
-        (units / getty).symlink_to("/dev/null")
-    for program in BUILD / GUEST_AGENT, PROBES / "guest-probe":
-        shutil.copy(program, extra)
-    script = 'mkdir root; tar -xf "$0" -C root; cp -r extra/. root; "$1" root\n'
-    script += "/sbin/mke2fs -q -t ext4 -d root debian.img 600M"
-    arguments = BUILD / "lab/debian-root/root.tar", TOP / "scripts/install-guest"
-    subprocess.run(["fakeroot", "sh", "-ec", script, *arguments], cwd=folder, check=True)
-    shutil.rmtree(folder / "root")
-    return folder / "debian.img"
 
 
 def test_debian_boots_with_systemd(boot_host, tmp_path):
     tool(BUILD / "bin/xenveil", "initrd", "-o", tmp_path / "initrd")
-    with boot_host("intel", disk=make_root(tmp_path), files={"/lab/initrd": tmp_path / "initrd"}) as host:
+    disk = make_root(tmp_path, "debian", "600M", TOP / "scripts/install-guest")
+    with boot_host("intel", disk=disk, files={"/lab/initrd": tmp_path / "initrd"}) as host:
         rootless = Guest(host, "rootless", ramdisk="/lab/initrd", on_crash="restart")
         assert rootless.create().status == 0
         rootless.wait_until_gone()
