@@ -13,7 +13,7 @@ NATIVE := not qemu and not xen
 # pytest exits with status 5 if TESTS= selects no test of a tier, which is not a failure here.
 OR_NOTHING = || [ $$? = 5 -a -n "$(TESTS)" ]
 
-.PHONY: all xen linux lab bochs device-model tools packages probes qemu-inputs xen-inputs install-guest
+.PHONY: all xen linux lab bochs device-model tools packages probes qemu-inputs xen-inputs guest-kernel install-guest
 .PHONY: current-sources debs demo test test-native test-qemu test-xen test-long bench fuzz lint update clean
 
 all: xen linux lab device-model tools bochs
@@ -44,13 +44,17 @@ xen-inputs: qemu-inputs probes
 	@scripts/build-xen debug
 	@scripts/stamp write xen
 
+# The kernel for real guests: the operator's own configuration if there is one, or else the full kernel.
+guest-kernel: lab
+	@scripts/build-guest-kernel
+
 install-guest:
 	@scripts/install-guest "$$DESTDIR"
 
 current-sources: packages
 	@scripts/check-sources
 
-debs: current-sources xen linux tools
+debs: current-sources xen guest-kernel tools
 	@scripts/build-debs
 
 demo:

@@ -39,15 +39,25 @@ guest_config() {
     fi
 }
 
-# Leaves a mark for packaged_kernel, which may run as another user, on a kernel that is only the lab's.
-mark_guest_kernel() {
-    ! stands_in_for_operators_kernel || touch "$BUILD/guest/stand-in"
+has_chosen() {
+    [[ ${KERNEL_CONFIG:-} || -e $REMEMBERED_CONFIG ]]
 }
 
-# Prints the folder of the kernel that goes into packages and guests.
+# Records for packaged_kernel, which may run as another user, why build/guest has the kernel that it has.
+mark_guest_kernel() {
+    if stands_in_for_operators_kernel; then
+        touch "$BUILD/guest/stand-in"
+    elif has_chosen; then
+        touch "$BUILD/guest/chosen"
+    fi
+}
+
+# Prints the folder of the kernel that goes into packages and guests: the operator's choice, or else the full kernel.
 packaged_kernel() {
-    [[ -f $BUILD/guest/release ]] || die "there is no guest kernel: run 'make linux' first"
+    local folder=$BUILD/kernels/full
     [[ ! -e $BUILD/guest/stand-in || ${FOR_LAB:-} ]] ||
         die "build/guest has the lab's kernel, not the one of your configuration: run 'make linux' first"
-    printf '%s\n' "$BUILD/guest"
+    [[ ! -e $BUILD/guest/chosen && ! ${FOR_LAB:-} ]] || folder=$BUILD/guest
+    [[ -f $folder/release ]] || die "there is no kernel for guests yet: run 'make guest-kernel' first"
+    printf '%s\n' "$folder"
 }

@@ -3,6 +3,7 @@
 
 import contextlib
 import functools
+import os
 import re
 import subprocess
 
@@ -29,6 +30,8 @@ def pytest_addoption(parser):
 def pytest_sessionstart(session):
     if build_folder().resolve() != BUILD.resolve():
         raise pytest.UsageError(f"these tests are for {BUILD}: drop --xenveil-build and XENVEIL_BUILD")
+    # As under 'make test', the scripts then install and pack the small kernel.
+    os.environ["FOR_LAB"] = "1"
     # The xenveil command builds in seconds, so every run rebuilds it. xdist's workers start after this has run.
     if not hasattr(session.config, "workerinput"):
         subprocess.run([TOP / "scripts/build-tools"], check=True)

@@ -49,7 +49,7 @@ def find(name: str, package: str) -> Path:
 
 
 def newest_kernel() -> Path:
-    for kernel in *_built("guest/vmlinuz"), NEWEST / "vmlinuz":
+    for kernel in *_built("guest/vmlinuz"), *_built("kernels/full/vmlinuz"), NEWEST / "vmlinuz":
         if kernel.exists():
             return kernel.resolve()
     raise XenveilError("there is no guest kernel; install xenveil-guest-kernel-RELEASE, or name one with --kernel")
