@@ -14,6 +14,7 @@ def column(builds: list[Gadgets]) -> dict[str, str]:
     cells = {"Gadgets in a build": f"{total:,}"}
     for least in range(2, len(builds) + 1):
         cells[f"At one address in {least} or more builds"] = f"{survivors((b.by_address for b in builds), least):,}"
+    cells["And in one function"] = f"{survivors((b.by_address_and_function for b in builds), len(builds)):,}"
     for least in sorted({2, len(builds)}):
         count = survivors((build.by_offset for build in builds), least)
         cells[f"At one offset in {least} or more builds"] = f"{count:,} ({count / in_large:.2%})"

@@ -9,7 +9,7 @@ import pytest
 from support import CACHE, census, survival
 from support.probing import SELFTESTS, run_selftests
 from support.subjects import small_kernel
-from xenveil_lab import LabError, PlainGuest, make_initrd
+from xenveil_lab import PlainGuest, make_initrd
 
 pytestmark = pytest.mark.qemu
 
@@ -31,7 +31,9 @@ def test_gadgets_survive_only_without_the_plugin():
     plain, builds = survival.measure("plain"), survival.measure("default")
     assert all(build.by_address == plain[0].by_address for build in plain)
     assert survival.survivors((build.by_offset for build in plain), 5) == len(plain[0].by_offset) > 50_000
-    assert survival.survivors((build.by_address for build in builds), 5) == 0
+    assert survival.survivors((build.by_address_and_function for build in builds), 5) == 0
+    # Absent system calls are a row of equal stubs, so an address there may hold one of them, by chance, in every build.
+    assert survival.survivors((build.by_address for build in builds), 5) <= 5
     assert survival.survivors((build.by_offset for build in builds), 5) <= len(builds[0].by_offset) / 100
     assert (survival.predicted(plain), survival.predicted(builds) < 0.25) == (1, True)
 
@@ -51,8 +53,10 @@ def test_same_seed_gives_the_same_image(tmp_path):
 @pytest.mark.long
 def test_kernel_without_the_plugin_stops_if_diversity_is_required(tmp_path):
     guest = PlainGuest(small_kernel("plain", 1) / "vmlinuz", make_initrd(tmp_path / "i"), "xenveil.require=diversity")
-    with pytest.raises(LabError, match="diversity is required but not in force"), guest:
-        pass
+    # Without ACPI this kernel cannot power off, so QEMU does not end.
+    guest.ready = "System halted"
+    with guest:
+        assert "diversity is required but not in force" in guest.console()
 
 
 def own_test_results(kernel, scratch):

@@ -22,6 +22,7 @@ class Gadgets:
     """The gadgets of one build's diversified code, as each measure identifies them."""
 
     by_address: set[Hashable]
+    by_address_and_function: set[Hashable]
     by_offset: set[Hashable]
     after_calls: dict[Hashable, set[Hashable]]
     in_orc: int
@@ -46,6 +47,7 @@ def collect(census: Census, scanner: Path) -> Gadgets:
     orc = census.places_in_orc()
     return Gadgets(
         {(at, hashes[at]) for at in homes},
+        {(at, home.name, hashes[at]) for at, home in homes.items()},
         {(home.name, at - home.address, hashes[at]) for at, home in homes.items() if home.size >= SMALLEST_FUNCTION},
         {site: after(places[0]) for site, places in sites.items() if len(places) == 1},
         len(homes.keys() & orc),
