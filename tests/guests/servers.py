@@ -41,7 +41,9 @@ class Server(Guest):
 
 @contextlib.contextmanager
 def server_host(boot_host, folder):
-    subprocess.run([TOP / "scripts/build-boot-files", full_kernel(), folder / "ours"], check=True)
+    kernel = full_kernel()
+    release = (kernel / "release").read_text().strip()
+    subprocess.run([TOP / "scripts/build-boot-files", kernel, folder / "ours"], check=True)
     shutil.copytree(FILES / "root", folder / "extra")
     for program in SELFTESTS:
         shutil.copy(program, folder / "extra")
@@ -51,10 +53,10 @@ def server_host(boot_host, folder):
     tool("xorriso", "-as", "mkisofs", "-quiet", "-r", "-V", "cidata", "-o", folder / "seed.iso", FILES / "cloud-init")
 
     files = {
-        f"{KERNELS}/full": folder / "ours",
+        f"{KERNELS}/{release}": folder / "ours",
         "/lab/stock": folder / "stock",
         "/lab/cloud-init.iso": folder / "seed.iso",
     }
     with boot_host(HOST, disk=make_root(folder, "server", "2G"), files=files, kernels=(), shared=False) as host:
-        host.run(f"ln -sfn full {NEWEST}; truncate -s 1G spare.img")
+        host.run(f"ln -sfn {release} {NEWEST}; truncate -s 1G spare.img")
         yield host

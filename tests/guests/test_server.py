@@ -147,7 +147,7 @@ def test_container_keeps_its_limits(server, script, expected):
 
 
 def test_bpftrace_attaches_through_btf(server):
-    program = 'kfunc:do_sys_openat2 /comm == "cat"/ { printf("opened %s\\n", str(args->filename)); }'
+    program = 'kfunc:do_sys_openat2 /comm == "cat"/ { printf("opened %s\\n", str(uptr(args->filename))); }'
     assert "opened /etc/fstab" in server.run(f"bpftrace -e '{program}' -c '/bin/cat /etc/fstab'", SLOW)
 
 
