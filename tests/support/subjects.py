@@ -115,9 +115,3 @@ def small_kernel(setting: str, seed: int, name: str = "", **variables: str) -> P
 def full_kernel() -> Path:
     subprocess.run([TOP / "scripts/build-linux", "full"], check=True)
     return BUILD / "kernels/full"
-
-
-def cloud_kernel() -> Path:
-    """Builds Debian's cloud configuration, without the debug information, which would double the time."""
-    debug = "# CONFIG_DEBUG_INFO_DWARF_TOOLCHAIN_DEFAULT is not set\nCONFIG_DEBUG_INFO_NONE=y"
-    return side_kernel("cloud", built(BUILD / "lab/debian-6.12/config").read_text(), debug)

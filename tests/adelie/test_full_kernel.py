@@ -1,14 +1,12 @@
 # SPDX-License-Identifier: MIT
-"""The kernel that Debian's cloud configuration gives. It takes an hour to build."""
-
-import lzma
+"""The full kernel's modules, which are Debian's selection."""
 
 import pytest
 
 from relocatable import Relocatable
 from support.moving import report
 from support.probing import assert_healthy, audit
-from support.subjects import cloud_kernel
+from support.subjects import full_kernel
 from xenveil import LAYERS
 from xenveil_lab import Guest, Kernel, PlainGuest, make_initrd
 
@@ -17,7 +15,7 @@ pytestmark = [pytest.mark.xen, pytest.mark.long]
 
 def why_fixed(path):
     """Returns why the module stays in place, or None if it moves or has no code that stays loaded."""
-    module = Relocatable(lzma.decompress(path.read_bytes()))
+    module = Relocatable(path.read_bytes())
     if module.section(".rodata..adelie"):
         return None
     notes = bytes(module.section(".modinfo").data).decode("latin-1").split("\0")
@@ -27,15 +25,15 @@ def why_fixed(path):
 
 
 def test_nearly_all_modules_move_and_the_others_load(tmp_path):
-    paths = sorted(cloud_kernel().glob("lib/modules/*/kernel/**/*.ko.xz"))
-    fixed = {path.name.removesuffix(".ko.xz"): reason for path in paths if (reason := why_fixed(path))}
+    paths = sorted(full_kernel().glob("lib/modules/*/kernel/**/*.ko"))
+    fixed = {path.stem: reason for path in paths if (reason := why_fixed(path))}
     print(
         f"{len(paths) - len(fixed)} of {len(paths)} move.", *(f"{name}: {why}" for name, why in fixed.items()), sep="\n"
     )
     assert len(paths) > 1000
     assert len(fixed) <= len(paths) * 0.01
 
-    kernel, sample = Kernel("cloud"), ("xfs", "btrfs", "nf_tables", "dm-crypt", "kvm")
+    kernel, sample = Kernel("full"), ("xfs", "btrfs", "nf_tables", "dm-crypt", "kvm")
     initrd = make_initrd(tmp_path / "initrd", kernel.drivers(*sample))
     with PlainGuest(kernel.folder / "vmlinuz", initrd, "xenveil.require=diversity,lazarus,flare", 512) as guest:
         modules = report(guest)["modules"]
@@ -45,13 +43,13 @@ def test_nearly_all_modules_move_and_the_others_load(tmp_path):
 
 
 def test_it_boots_on_xen_with_every_layer_and_passes_the_audit(boot_host, tmp_path):
-    kernel = Kernel(cloud_kernel().name)
+    kernel = Kernel(full_kernel().name)
     initrd = make_initrd(tmp_path / "initrd", kernel.drivers("xen-blkfront", "xen-netfront", "xfs"))
-    files = {"/lab/cloud": kernel.folder / "vmlinuz", "/lab/cloud.cpio": initrd}
+    files = {"/lab/full": kernel.folder / "vmlinuz", "/lab/full.cpio": initrd}
     required = f"xenveil.require={','.join(LAYERS)}"
     with (
         boot_host("intel", kernels=(), files=files) as host,
-        Guest(host, "cloud", "cloud", required, memory=384, kaslr="function", khide=1) as guest,
+        Guest(host, "full", "full", required, memory=384, kaslr="function", khide=1) as guest,
     ):
         assert [name for name, layer in audit(guest)["layers"].items() if layer["result"] != "pass"] == ["diversity"]
         assert report(guest)["modules"]["xfs"]["moving"]
