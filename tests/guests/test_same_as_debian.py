@@ -1,10 +1,12 @@
 # SPDX-License-Identifier: MIT
 """Linux's selftests and stress-ng end in the same way on the full kernel with every layer as on Debian's."""
 
+import re
+
 import pytest
 
 from servers import Server, server_host
-from support.probing import assert_healthy, run_selftests
+from support.probing import complaints, run_selftests
 
 pytestmark = [pytest.mark.xen, pytest.mark.long]
 
@@ -33,7 +35,8 @@ def results(boot_host, tmp_path_factory):
         for name, protected in ("debian", False), ("ours", True):
             with Server(host, protected, "init=/bare-init") as guest:
                 found[name] = {"selftests": run_selftests(guest), "stressors": run_stressors(guest)}
-                assert_healthy(guest)
+                # Times, process ids, line numbers and offsets differ between kernels.
+                found[name]["complaints"] = set(re.sub(r"\[.*?\] |0x\w+|\d+", "", complaints(guest)).splitlines())
                 guest.run("sync")
     return found
 
@@ -46,3 +49,8 @@ def test_same_results(results, suite):
     )
     assert ours == debian
     assert list(debian.values()).count(0) > len(debian) * 0.75
+
+
+def test_no_complaint_that_debians_kernel_lacks(results):
+    """On Bochs, a selftest of single steps makes Debian's kernel warn too."""
+    assert results["ours"]["complaints"] <= results["debian"]["complaints"]

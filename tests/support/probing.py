@@ -118,14 +118,17 @@ def run_workload(guest, rounds=10):
     guest.run(f"for loop in fork file socket; do /guest-probe loop $loop {rounds}; done")
 
 
-def assert_healthy(guest):
+def complaints(guest):
+    """Returns the first line of each warning and oops in the kernel's log."""
     # Bochs's CPUID contradicts itself on the number of cores, which Linux warns of on stock Xen too.
     # Under Xen, QEMU's CPUID now and then gives a wrong size for XSAVE, and Linux warns and does without XSAVE.
     emulators = "topology_common.c| fpu__init_system_xstate"
-    complaints = guest.attempt(
-        f"dmesg | grep -E 'WARNING: CPU|BUG:|Oops|rcu: INFO|UBSAN:' | grep -vE '{emulators}'"
-    ).output
-    assert not complaints, complaints
+    return guest.attempt(f"dmesg | grep -E 'WARNING: CPU|BUG:|Oops|rcu: INFO|UBSAN:' | grep -vE '{emulators}'").output
+
+
+def assert_healthy(guest):
+    found = complaints(guest)
+    assert not found, found
 
 
 def audit(guest, options=""):
