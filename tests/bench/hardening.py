@@ -1,12 +1,12 @@
 # SPDX-License-Identifier: MIT
-"""What the full kernel's hardening costs, beside Debian's cloud configuration with the same layers."""
+"""What the full kernel's hardening costs, beside Debian's cloud kernel."""
 
 import re
 import tempfile
 from pathlib import Path
 
 from support import BUILD
-from support.subjects import cloud_kernel, full_kernel
+from support.subjects import full_kernel
 from xenveil_lab import Guest, Host, Kernel, Machine
 from xenveil_lab.common import progress
 
@@ -15,14 +15,14 @@ from .khide import LOOPS
 
 MEMORY_MB = 512
 ROUNDS = 3
-CONTROL = "Debian's options"
-# Each setting is a kernel and its parameters. The other additions have no switch at boot.
+CONTROL = "Debian's kernel"
+# Of the layers, only diversity is left. It has no switch at boot, and neither have the other additions.
+STOCK_PTI = "pti=on lazarus=off flare=off"
+SWITCHES = "page_table_check=off", "slab_merge", "init_on_free=1"
 SETTINGS = {
-    CONTROL: ("cloud", ""),
-    "The full kernel": ("full", ""),
-    "With page_table_check=off": ("full", "page_table_check=off"),
-    "With slab_merge": ("full", "slab_merge"),
-    "With init_on_free=1": ("full", "init_on_free=1"),
+    CONTROL: ("debian-6.12", "pti=on"),
+    "The full kernel": ("full", STOCK_PTI),
+    **{f"With {each}": ("full", f"{STOCK_PTI} {each}") for each in SWITCHES},
 }
 
 
@@ -41,8 +41,8 @@ def measure(host: Host, setting: str) -> dict[str, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         files = {"/usr/bin/dom0-probe": BUILD / "probes/dom0-probe"}
-        for folder in cloud_kernel(), full_kernel():
-            files |= Kernel(folder.name).files(Path(scratch), [BUILD / "probes/guest-probe"])
+        for name in "debian-6.12", full_kernel().name:
+            files |= Kernel(name).files(Path(scratch), [BUILD / "probes/guest-probe"])
         with Host(Machine("intel"), files) as host:
             control, *others = (measure(host, setting) for setting in SETTINGS)
 
