@@ -47,7 +47,8 @@ TWISTS = [
     *({"khide": 1, **conflict} for conflict in ({"hap": 0}, {"nestedhvm": 1}, {"altp2m": "external"}, {"altp2m": 1})),
     *({"switch": word} for word in ("nokaslr", "lazarus=off", "flare=0", "adelie.period_ms=0", "mem=18M")),
     *({"require": name} for name in (*LAYERS, "khdie")),
-    {"kaslr": "base", "hap": 0},
+    # Debian's Xen has no shadow paging, so it refuses hap = 0 whatever the layers.
+    {"kaslr": "base", "hap": 1},
     {"khide": 1, "altp2m": "disabled", "nestedhvm": 0, "hap": 1},
     {**HVM, "khide": 1, "altp2mhvm": 1},
     {**DISK_BOOT, "kaslr": "base"},
