@@ -214,7 +214,8 @@ class TestOnAnotherMachine:
         assert re.sub(r" \([^()]*(:\d+|/0x\w+)\)", "", text) == warning + boots[-1]
 
     def test_every_core_frame_of_a_real_panic_has_its_line(self, run, panic):
-        frames = re.findall(r"(?m)[\w.]+\+0x\w+/0x\w+$", panic)
+        # Linux shows a stale pointer to a function as the end of the padding before it, which has no line.
+        frames = re.findall(r"(?m)(?<= )(?!__pfx_)[\w.]+\+0x\w+/0x\w+$", panic)
         report = json.loads(run(panic, "--json").stdout)
         assert [place["text"] for place in report["places"] if place["line"] and "+" in place["text"]] == frames
         assert len(frames) > 5
