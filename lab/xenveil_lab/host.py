@@ -225,9 +225,11 @@ class Host:
 
     def destroy_guests(self) -> None:
         """Destroys every guest, and returns when Xen has freed all of them."""
+        # An xl that watches a guest may be restarting it just now, and ends only when the guest is gone for good.
         self.run(
+            "until [ $(xl list | wc -l) = 2 ] && ! ps | grep -qE '[ /]xl (create|restore|migrate-receive)'; do\n"
             'for id in $(xenstore-list /local/domain); do [ "$id" = 0 ] || xl destroy "$id" || true; done\n'
-            "while [ $(xl list | wc -l) -gt 2 ]; do usleep 100000; done",
+            "usleep 100000; done",
             120,
         )
 
