@@ -119,8 +119,13 @@ def test_guest_keeps_its_modules_over_a_restore_and_gets_the_newest_at_a_reboot(
             result = host.attempt(f"xl restore work.saved; status=$?; mv /tmp/id {KERNELS}/{release}; exit $status")
             assert_refused(guest, words, f"xenveil-guest-kernel-{release}", result=result)
 
-        # A second save shows that a restored guest still knows its build.
-        host.run("xl restore work.saved; xl save work work.saved; xl restore work.saved; rm work.saved")
+        # A second save shows that a restored guest still knows its build. The request is there when the guest
+        # wakes, so that it is saved before its disks have connected again.
+        host.run(
+            "xl restore -p work.saved; xl save work again.saved & control=/local/domain/$(xl domid work)/control\n"
+            'until [ "$(xenstore-read $control/shutdown)" = suspend ]; do usleep 100000; done\n'
+            "xl unpause work; wait $!; xl restore again.saved; rm work.saved again.saved"
+        )
         guest.find()
         assert guest.run(f"modprobe veth; {WHICH_BUILD}") == ""
         assert_healthy(guest)
