@@ -144,10 +144,11 @@ class Machine:
 
     def _qemu(self, scratch: Path, control_tty: str) -> list[str]:
         # QEMU's MWAIT faults in Xen's idle loop, its XSAVEC makes Linux warn, and its SMAP trips PV dom0.
+        # It does not intercept a guest's XSETBV, so Xen would take AVX away again at the next context switch.
         qemu, accel, cpu, quirks = (
             ("qemu-system-x86_64", "kvm", "host", "")
             if self.host == "kvm"
-            else (EMULATED_QEMU, "tcg,thread=single", "EPYC,-rdtscp,-monitor,-xsavec", "smap=hvm")
+            else (EMULATED_QEMU, "tcg,thread=single", "EPYC,-rdtscp,-monitor,-xsavec,-avx,-avx2,-fma,-f16c", "smap=hvm")
         )
         # The lab's own disk is thrown away, so it need not survive a crash of this machine.
         drives = (
