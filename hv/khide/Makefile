@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-only
 obj-y += domain.o
 obj-y += dump.o
+obj-y += event.o
 obj-y += extent.o
 obj-y += fault.o
 obj-y += hypercall.o

@@ -55,6 +55,7 @@ static void cf_check deadline_tick(void *data)
                "%pd: KHide: stopped, its kernel did not seal its code within %u s; "
                "boot a kernel with KHide, or raise khide-deadline\n",
                d, opt_khide_deadline);
+        khide_note(d, XEN_KHIDE_EVENT_unsealed, 0);
         /* Do not crash it: on_crash = "restart" would boot it in a loop. */
         domain_shutdown(d, SHUTDOWN_poweroff);
     }
@@ -90,6 +91,7 @@ static int check_domain(const struct domain *d)
 static void free_khide(struct khide_domain *khide)
 {
     khide_destroy_reserve(&khide->reserve);
+    khide_abandon_log(khide->log);
     xfree(khide);
 }
 
@@ -104,8 +106,11 @@ static int set_up(struct domain *d, uint64_t allowance)
         return rc;
 
     khide = xzalloc(struct khide_domain);
-    if ( !khide )
+    if ( !khide || !(khide->log = khide_new_log()) )
+    {
+        xfree(khide);
         return -ENOMEM;
+    }
 
     rc = khide_init_reserve(&khide->reserve, allowance) ?:
          p2m_init_altp2m_by_id(d, 0);

@@ -12,11 +12,13 @@ static void count(uint64_t *counter)
     (void)arch_fetch_and_add(counter, 1);
 }
 
-/* Logs at most one access a second for each domain.  All are still counted. */
-static void report(const char *what)
+/* Prints at most one access a second for each domain.  All are counted. */
+static void report(unsigned int kind, const char *what)
 {
     struct khide_domain *khide = khide_of(current->domain);
     s_time_t now = NOW(), next = read_atomic(&khide->next_report);
+
+    khide_note(current->domain, kind, guest_cpu_user_regs()->rip);
 
     if ( now >= next &&
          cmpxchg(&khide->next_report, next, now + SECONDS(1)) == next )
@@ -28,10 +30,13 @@ static void report(const char *what)
  * A refused access raises #GP and not #PF.  The guest's own page tables allow
  * the access, so the guest would take a #PF for spurious and retry for ever.
  */
-static void refuse(uint64_t *counter, const char *what)
+static void refuse(unsigned int kind, const char *what)
 {
-    count(counter);
-    report(what);
+    struct xen_khide_status *status = &khide_of(current->domain)->status;
+
+    count(kind == XEN_KHIDE_EVENT_write ? &status->refused_writes
+                                        : &status->refused_other);
+    report(kind, what);
     hvm_inject_hw_exception(TRAP_gp_fault, 0);
 }
 
@@ -77,19 +82,20 @@ bool khide_handle_fault(paddr_t gpa, struct npfec npfec)
 
     /* In a page walk or event delivery there is no instruction to emulate. */
     if ( npfec.kind != npfec_kind_with_gla || hvm_event_pending(curr) )
-        refuse(&status->refused_other, "an implicit access to");
+        refuse(XEN_KHIDE_EVENT_other, "an implicit access to");
     else if ( npfec.write_access )
-        refuse(&status->refused_writes, "a write to");
+        refuse(XEN_KHIDE_EVENT_write, "a write to");
     else
     {
+        /* The kernel's check of its seal starts in declared data. */
         if ( !khide_is_data(extent->data, extent->desc.nr_data,
                             khide_offset(extent, gpa)) )
-            report("a read of");
+            report(XEN_KHIDE_EVENT_read, "a read of");
 
         if ( emulate_read() )
             count(&status->emulated_reads);
         else
-            refuse(&status->refused_other, "an unemulated read of");
+            refuse(XEN_KHIDE_EVENT_other, "an unemulated read of");
     }
 
     return true;
@@ -103,7 +109,7 @@ bool khide_faults_write(gfn_t gfn, struct x86_emulate_ctxt *ctxt)
         return false;
 
     count(&khide_of(currd)->status.refused_writes);
-    report("a write to");
+    report(XEN_KHIDE_EVENT_write, "a write to");
     x86_emul_hw_exception(TRAP_gp_fault, 0, ctxt);
 
     return true;

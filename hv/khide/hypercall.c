@@ -3,6 +3,7 @@
 
 #include <xen/guest_access.h>
 #include <xsm/xsm.h>
+#include <public/sysctl.h>
 
 #include "private.h"
 
@@ -101,7 +102,8 @@ static int run(struct domain *d, struct xen_khide_op *op)
 static bool has_output(unsigned int cmd)
 {
     return cmd == XEN_KHIDE_status || cmd == XEN_KHIDE_patch ||
-           cmd == XEN_KHIDE_host || cmd == XEN_KHIDE_export;
+           cmd == XEN_KHIDE_host || cmd == XEN_KHIDE_export ||
+           cmd == XEN_KHIDE_event;
 }
 
 long khide_op(XEN_GUEST_HANDLE_PARAM(void) arg)
@@ -133,6 +135,20 @@ long khide_op(XEN_GUEST_HANDLE_PARAM(void) arg)
 
         op.u.value = khide_host_support();
         rc = 0;
+    }
+    else if ( op.cmd == XEN_KHIDE_event )
+    {
+        /* An event has the addresses that Xen's console has, of any guest. */
+        static const struct xen_sysctl clear_console = {
+            .cmd = XEN_SYSCTL_readconsole,
+            .u.readconsole.clear = 1,
+        };
+
+        rc = xsm_sysctl(XSM_PRIV, &clear_console);
+        if ( rc )
+            return rc;
+
+        rc = khide_take_event(&op.u.event);
     }
     else
     {

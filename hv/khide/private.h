@@ -64,6 +64,7 @@ struct khide_domain {
     unsigned int seconds_unsealed;
 
     s_time_t next_report;
+    struct khide_log *log;
 };
 
 static inline struct khide_domain *khide_of(const struct domain *d)
@@ -87,6 +88,12 @@ static inline struct khide_page *khide_page(const struct khide_extent *extent,
 unsigned int khide_host_support(void);
 int khide_enable(struct domain *d, uint64_t allowance);
 int khide_seal(struct domain *d);
+
+/* event.c */
+struct khide_log *khide_new_log(void);
+void khide_abandon_log(struct khide_log *log);
+void khide_note(const struct domain *d, unsigned int kind, uint64_t rip);
+int khide_take_event(struct xen_khide_event *out);
 
 /* extent.c */
 int khide_hide(struct domain *d, const struct xen_khide_hide *hide);

@@ -118,6 +118,26 @@ struct xen_khide_status {
     uint64_t readable_pages;    /* executable but not hidden, says the guest */
 };
 
+/* Xen raises this global VIRQ, which is VIRQ_ARCH_7, when it has an event. */
+#define VIRQ_KHIDE 23
+
+/* What has happened in one domain, which may be gone, since its last event. */
+struct xen_khide_event {
+    uint8_t handle[16];
+    uint64_t age_ns;            /* of the first of these happenings */
+    uint16_t domid;
+    uint16_t pad[3];
+#define XEN_KHIDE_EVENT_read     0  /* it returned the shadow */
+#define XEN_KHIDE_EVENT_write    1  /* as for refused_writes */
+#define XEN_KHIDE_EVENT_other    2  /* as for refused_other */
+#define XEN_KHIDE_EVENT_unsealed 3  /* Xen has stopped it at the deadline */
+#define XEN_KHIDE_NR_EVENT_KINDS 4
+    struct {
+        uint64_t count;
+        uint64_t rip;           /* of the first, or 0 if it is not known */
+    } kinds[XEN_KHIDE_NR_EVENT_KINDS];
+};
+
 #define XEN_KHIDE_HOST_ready        0
 #define XEN_KHIDE_HOST_no_vmx       1
 #define XEN_KHIDE_HOST_no_hap       2
@@ -137,6 +157,7 @@ struct xen_khide_op {
 #define XEN_KHIDE_host    64    /* OUT u.value: XEN_KHIDE_HOST_* */
 #define XEN_KHIDE_enable  65    /* IN u.value: the allowance */
 #define XEN_KHIDE_export  66    /* IN/OUT u.exported */
+#define XEN_KHIDE_event   67    /* OUT u.event, or -ENODATA */
     uint16_t cmd;
     uint16_t domid;
     uint16_t pad;               /* must be 0 */
@@ -146,6 +167,7 @@ struct xen_khide_op {
         struct xen_khide_hide hide;
         struct xen_khide_patches patches;
         struct xen_khide_export exported;
+        struct xen_khide_event event;
         uint64_t reserved[15];
     } u;
 };
