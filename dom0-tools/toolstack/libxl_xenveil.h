@@ -8,6 +8,7 @@
 #ifndef LIBXL_XENVEIL_H
 #define LIBXL_XENVEIL_H
 
+#include "xenveil/host-policy.h"
 #include "xenveil/obstacles.h"
 
 /* The name of the layout record among a domain's userdata. */
@@ -28,11 +29,33 @@ struct xc_dom_image;
 _hidden struct xenveil_settings libxl__xenveil_settings_of(
     const libxl_domain_build_info *info);
 
-/* Can this host give the guest what it asks for? */
+/* Applies the policy.  Can this host then give the guest what it asks for? */
 _hidden int libxl__xenveil_check(libxl__gc *gc,
-                                 const libxl_domain_config *config);
+                                 libxl__domain_create_state *dcs);
 _hidden int libxl__xenveil_check_soft_reset(libxl__gc *gc, uint32_t domid,
-                                            const libxl_domain_config *config);
+                                            libxl_domain_config *config);
+
+/* libxl_xenveil_policy.c */
+
+_hidden void libxl__xenveil_give_defaults(libxl__gc *gc,
+                                          libxl_domain_build_info *info,
+                                          const struct xenveil_policy *policy,
+                                          bool boots);
+/* For what comes before libxl__xenveil_check(), which refuses a bad policy. */
+_hidden void libxl__xenveil_expect_defaults(libxl__gc *gc, const char *name,
+                                            libxl_domain_build_info *info,
+                                            bool boots);
+/* What today's defaults would add to the memory that the guest needs. */
+_hidden uint64_t libxl__xenveil_policy_memkb(libxl__gc *gc,
+                                             const libxl_domain_config *config);
+
+/* libxl_xenveil_refusal.c */
+
+_hidden void libxl__xenveil_report_refusal(libxl__gc *gc,
+                                           const libxl_domain_config *config,
+                                           const char *reason);
+_hidden void libxl__xenveil_failed(libxl__gc *gc,
+                                   const libxl__domain_create_state *dcs);
 
 /* libxl_xenveil_require.c */
 

@@ -89,18 +89,26 @@ static enum xenveil_host ask_xen(libxl__gc *gc)
 }
 
 /* Returns NULL or a complaint, which may point into @buffer. */
-static const char *check(libxl__gc *gc, const libxl_domain_config *config,
-                         char buffer[XENVEIL_COMPLAINT_SIZE])
+static const char *check(libxl__gc *gc, const libxl__domain_create_state *dcs,
+                         const struct xenveil_policy *policy,
+                         char buffer[XENVEIL_POLICY_COMPLAINT_SIZE])
 {
+    const libxl_domain_config *config = dcs->guest_config;
     const char *complaint = NULL;
     struct xenveil_settings settings;
     struct xenveil_config facts;
 
-    if (!read_settings(buffer, &config->b_info, &settings))
+    if (!read_settings(buffer, &config->b_info, &settings) ||
+        !xenveil_meets_policy(buffer, policy, &settings))
         return buffer;
 
     if (!settings.kaslr && !settings.khide)
         return NULL;
+
+    /* The end of the restore would refuse it too, but only at the failover. */
+    if (dcs->restore_params.checkpointed_stream)
+        return "a backup under Remus or COLO cannot have kaslr or khide; "
+               "exempt the guest in this host's policy.conf";
 
     facts = describe(config);
     if (settings.kaslr)
@@ -111,24 +119,39 @@ static const char *check(libxl__gc *gc, const libxl_domain_config *config,
     return complaint ?: xenveil_host_obstacle(ask_xen(gc), settings.khide);
 }
 
-int libxl__xenveil_check(libxl__gc *gc, const libxl_domain_config *config)
+int libxl__xenveil_check(libxl__gc *gc, libxl__domain_create_state *dcs)
 {
-    char buffer[XENVEIL_COMPLAINT_SIZE];
-    const char *complaint = check(gc, config, buffer);
+    libxl_domain_config *config = dcs->guest_config;
+    char buffer[XENVEIL_POLICY_COMPLAINT_SIZE];
+    const char *complaint = buffer;
+    bool boots = !dcs->build_state.restore;
+    struct xenveil_policy policy;
 
-    if (complaint)
-        LOG(ERROR, "xenveil: %s", complaint);
+    if (xenveil_read_policy(buffer, &policy, config->c_info.name ?: "")) {
+        libxl__xenveil_give_defaults(gc, &config->b_info, &policy, boots);
+        libxl__xenveil_give_defaults(gc, &dcs->guest_config_saved.b_info,
+                                     &policy, boots);
+        complaint = check(gc, dcs, &policy, buffer);
+    }
+    if (!complaint)
+        return 0;
 
-    return complaint ? ERROR_INVAL : 0;
+    LOG(ERROR, "xenveil: %s", complaint);
+    libxl__xenveil_report_refusal(gc, config, complaint);
+
+    return ERROR_INVAL;
 }
 
 int libxl__xenveil_check_soft_reset(libxl__gc *gc, uint32_t domid,
-                                    const libxl_domain_config *config)
+                                    libxl_domain_config *config)
 {
-    struct xenveil_settings settings =
-        libxl__xenveil_settings_of(&config->b_info);
-    bool is_protected = settings.kaslr || settings.khide;
+    struct xenveil_settings settings;
+    bool is_protected;
 
+    libxl__xenveil_expect_defaults(gc, config->c_info.name, &config->b_info,
+                                   false);
+    settings = libxl__xenveil_settings_of(&config->b_info);
+    is_protected = settings.kaslr || settings.khide;
     if (!is_protected && !libxl__xenveil_has_newest_disk(config))
         return 0;
 

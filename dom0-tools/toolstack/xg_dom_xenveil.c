@@ -23,6 +23,7 @@ struct randomizer {
     struct kaslr_memory memory;
     struct kaslr_plan plan;
     uint32_t *order, *scratch;  /* NULL in base mode */
+    char release[KASLR_RELEASE_SIZE];
     char record[KASLR_RECORD_SIZE];
 };
 
@@ -40,7 +41,7 @@ static struct xc_dom_loader kaslr_loader = {
     .loader = load_nothing_yet,
 };
 
-static const char *take_over(struct xc_dom_image *dom,
+static const char *take_over(struct xc_dom_image *dom, const char *release,
                              const struct kaslr_image *image, bool shuffle)
 {
     struct randomizer *randomizer = xc_dom_malloc(dom, sizeof(*randomizer));
@@ -50,6 +51,7 @@ static const char *take_over(struct xc_dom_image *dom,
         return OUT_OF_MEMORY;
 
     *randomizer = (struct randomizer){ .image = *image };
+    strcpy(randomizer->release, release);
     error = kaslr_apply_cmdline(&randomizer->memory, dom->cmdline ?: "");
     if ( !error && shuffle )
         error = kaslr_parse_plan(&randomizer->plan, image);
@@ -124,10 +126,13 @@ static const char *parse(struct xc_dom_image *dom, struct xc_dom_image *file,
 {
     struct kaslr_demands demands;
     struct kaslr_image image;
+    char release[KASLR_RELEASE_SIZE];
+    enum kaslr_error error;
     const char *complaint;
     bool bootable;
-    enum kaslr_error error = unpack(file, &image, guest->kaslr, &bootable);
 
+    kaslr_read_release(release, file->kernel_blob, file->kernel_size);
+    error = unpack(file, &image, guest->kaslr, &bootable);
     if ( error )
         return kaslr_strerror(error);
 
@@ -141,8 +146,10 @@ static const char *parse(struct xc_dom_image *dom, struct xc_dom_image *file,
 
     kaslr_read_demands(&demands, dom->cmdline ?: "");
 
-    return (guest->kaslr ? take_over(file, &image, guest->shuffle) : NULL) ?:
-           check_demands(dom, &demands, guest, &image);
+    if ( guest->kaslr )
+        complaint = take_over(file, release, &image, guest->shuffle);
+
+    return complaint ?: check_demands(dom, &demands, guest, &image);
 }
 
 /*
@@ -305,7 +312,8 @@ static const char *load_kernel(struct xc_dom_image *dom,
         return kaslr_strerror(error);
 
     kaslr_build_entry(entry, image, &layout);
-    kaslr_format_record(randomizer->record, image, &layout, plan, seed);
+    kaslr_format_record(randomizer->record, randomizer->release, image, &layout,
+                        plan, seed);
 
     return NULL;
 }

@@ -19,19 +19,20 @@
 /* libxlutil has no call that lists a config's keys. */
 #include "../libs/util/libxlu_internal.h"
 
+#include "xenveil/host-policy.h"
 #include "xenveil/near-miss.h"
 #include "xenveil/obstacles.h"
 
-static const char *const keys[] = { "kaslr", "khide", "khide_memory" };
-
-#define NR_KEYS (sizeof(keys) / sizeof(*keys))
-
-static void append(libxl_string_list *list, char *item)
+/* The last setting wins, and "off" must not undo one in device_model_args. */
+static void add_setting(libxl_string_list *list, char *item)
 {
     int length = libxl_string_list_length(list);
+    int place = xenveil_setting_is_off(item) ? 0 : length;
 
     *list = xrealloc(*list, (length + 2) * sizeof(**list));
-    (*list)[length] = item;
+    memmove(*list + place + 1, *list + place,
+            (length - place) * sizeof(**list));
+    (*list)[place] = item;
     (*list)[length + 1] = NULL;
 }
 
@@ -39,8 +40,8 @@ static bool is_own_key(const char *name)
 {
     size_t i;
 
-    for (i = 0; i < NR_KEYS; i++)
-        if (!strcmp(name, keys[i]))
+    for (i = 0; i < XENVEIL_NR_KEYS; i++)
+        if (!strcmp(name, xenveil_keys[i]))
             return true;
 
     return false;
@@ -114,24 +115,62 @@ void parse_xenveil_config(XLU_Config *config, libxl_domain_build_info *b_info)
 
     refuse_near_misses(config);
 
-    for (i = 0; i < NR_KEYS; i++) {
-        const char *value;
+    for (i = 0; i < XENVEIL_NR_KEYS; i++) {
+        const char *key = xenveil_keys[i], *value;
         char *setting;
-        int e = xlu_cfg_get_string(config, keys[i], &value, 1);
+        int e = xlu_cfg_get_string(config, key, &value, 1);
 
-        if (e && e != ESRCH) {
-            fprintf(stderr, "xl: %s is a list; give it a single value\n",
-                    keys[i]);
+        if (e == ESRCH)
+            continue;
+
+        if (e) {
+            fprintf(stderr, "xl: %s is a list; give it a single value\n", key);
             exit(EXIT_FAILURE);
         }
 
-        /* Without settings, the guest can still migrate to stock Xen. */
-        if (e || xenveil_key_is_off(keys[i], value))
-            continue;
-
-        xasprintf(&setting, XENVEIL_PREFIX "%s=%s", keys[i], value);
-        append(&b_info->extra, setting);
+        xasprintf(&setting, XENVEIL_PREFIX "%s=%s", key, value);
+        add_setting(&b_info->extra, setting);
     }
 
     refuse_firmware(config, b_info);
+}
+
+static bool has_defaults(const char *name)
+{
+    char ignored[XENVEIL_POLICY_COMPLAINT_SIZE];
+    struct xenveil_policy policy;
+    size_t i;
+
+    if (!xenveil_read_policy(ignored, &policy, name))
+        return true;
+
+    for (i = 0; i < XENVEIL_NR_KEYS; i++)
+        if (xenveil_policy_default(&policy, i, NULL))
+            return true;
+
+    return false;
+}
+
+/*
+ * Stock libxl would hand any setting to QEMU.  So an unprotected guest travels
+ * without those that only say "off", unless it needs them against a policy.
+ */
+void trim_xenveil_config(libxl_domain_config *d_config)
+{
+    char **list = d_config->b_info.extra, **from, **to = list;
+
+    for (from = list; from && *from; from++)
+        if (xenveil_is_setting(*from) && !xenveil_setting_is_off(*from))
+            return;
+
+    if (!list || has_defaults(d_config->c_info.name ?: ""))
+        return;
+
+    for (from = list; *from; from++) {
+        if (xenveil_is_setting(*from))
+            free(*from);
+        else
+            *to++ = *from;
+    }
+    *to = NULL;
 }

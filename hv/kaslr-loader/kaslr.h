@@ -33,7 +33,8 @@
 #define KASLR_MAX_TABLES     16
 #define KASLR_MAX_RANGES     16
 #define KASLR_MAX_BUILD_ID   32
-#define KASLR_RECORD_SIZE    512
+#define KASLR_RECORD_SIZE    640
+#define KASLR_RELEASE_SIZE   65
 
 enum kaslr_error {
     KASLR_OK,
@@ -202,11 +203,15 @@ void kaslr_build_entry(void *dest, const struct kaslr_image *image,
 /* The BIOS that takes an HVM guest to the entry area. */
 extern const uint8_t kaslr_firmware[KASLR_FIRMWARE_SIZE];
 
+/* Reads "uname -r" from a bzImage, or writes "".  It needs no escapes. */
+void kaslr_read_release(char release[KASLR_RELEASE_SIZE], const void *file,
+                        size_t size);
+
 /*
  * Writes the layout record of docs/kaslr.md, and returns its length.  @plan is
  * NULL if the functions were not shuffled.
  */
-size_t kaslr_format_record(char record[KASLR_RECORD_SIZE],
+size_t kaslr_format_record(char record[KASLR_RECORD_SIZE], const char *release,
                            const struct kaslr_image *image,
                            const struct kaslr_layout *layout,
                            const struct kaslr_plan *plan,

@@ -1,7 +1,28 @@
 /* SPDX-License-Identifier: MIT */
 /* The layout record: one line of JSON. */
 
+#include "bytes.h"
 #include "kaslr.h"
+
+/* These are from Linux's boot protocol. */
+#define SETUP_START    0x200
+#define KERNEL_VERSION 0x20e
+
+#define RELEASE_CHARACTERS \
+    "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.+-_~"
+
+void kaslr_read_release(char release[KASLR_RELEASE_SIZE], const void *file,
+                        size_t size)
+{
+    const uint8_t *bytes = file;
+    size_t at = fits(KERNEL_VERSION, 2, size) ? get16(bytes + KERNEL_VERSION)
+                                              : 0;
+
+    memset(release, 0, KASLR_RELEASE_SIZE);
+    if ( at && fits(SETUP_START + at, KASLR_RELEASE_SIZE, size) )
+        memcpy(release, bytes + SETUP_START + at, KASLR_RELEASE_SIZE - 1);
+    release[strspn(release, RELEASE_CHARACTERS)] = '\0';
+}
 
 static char *put_text(char *out, const char *text)
 {
@@ -41,7 +62,7 @@ static char *put_hex(char *out, const char *prefix, const uint8_t *bytes,
     return put_text(out, "\"");
 }
 
-size_t kaslr_format_record(char record[KASLR_RECORD_SIZE],
+size_t kaslr_format_record(char record[KASLR_RECORD_SIZE], const char *release,
                            const struct kaslr_image *image,
                            const struct kaslr_layout *layout,
                            const struct kaslr_plan *plan,
@@ -56,6 +77,9 @@ size_t kaslr_format_record(char record[KASLR_RECORD_SIZE],
     out = put_number(out, ", \"physical_slots\": ", layout->physical_slots);
     out = put_hex(out, ", \"build_id\": ", image->build_id,
                   image->build_id_size);
+    if ( *release )
+        out = put_text(put_text(put_text(out, ", \"release\": \""), release),
+                       "\"");
 
     if ( plan )
     {

@@ -18,6 +18,17 @@ static const char *after(const char *text, const char *prefix)
     return strncmp(text, prefix, strlen(prefix)) ? NULL : text + strlen(prefix);
 }
 
+const char *const xenveil_keys[XENVEIL_NR_KEYS] = {
+    "kaslr", "khide", "khide_memory",
+};
+
+void xenveil_make_printable(char *text)
+{
+    for ( ; *text; text++ )
+        if ( *text < ' ' || *text > '~' )
+            *text = '?';
+}
+
 void xenveil_default_settings(struct xenveil_settings *settings)
 {
     *settings = (struct xenveil_settings){
@@ -28,6 +39,16 @@ void xenveil_default_settings(struct xenveil_settings *settings)
 bool xenveil_is_setting(const char *arg)
 {
     return after(arg, XENVEIL_PREFIX);
+}
+
+const char *xenveil_default_in(const char *arg)
+{
+    return after(arg, XENVEIL_DEFAULT_PREFIX);
+}
+
+const char *xenveil_setting_in(const char *arg)
+{
+    return xenveil_default_in(arg) ?: after(arg, XENVEIL_PREFIX);
 }
 
 /* Returns NULL, or the remedy for a faulty @setting. */
@@ -71,20 +92,15 @@ static const char *apply(struct xenveil_settings *settings, const char *setting)
 bool xenveil_apply_setting(char complaint[XENVEIL_COMPLAINT_SIZE],
                            struct xenveil_settings *settings, const char *arg)
 {
-    const char *setting = after(arg, XENVEIL_PREFIX);
+    const char *setting = xenveil_setting_in(arg);
     const char *remedy = setting ? apply(settings, setting) : NULL;
-    char *p;
 
     if ( !remedy )
         return true;
 
     snprintf(complaint, XENVEIL_COMPLAINT_SIZE, "unknown setting \"%.*s\"; %s",
              MAX_QUOTED, setting, remedy);
-
-    /* The setting may come from a save file, and this goes to a terminal. */
-    for ( p = complaint; *p; p++ )
-        if ( *p < ' ' || *p > '~' )
-            *p = '?';
+    xenveil_make_printable(complaint);
 
     return false;
 }
@@ -109,8 +125,9 @@ bool xenveil_is_stray_setting(char complaint[XENVEIL_COMPLAINT_SIZE],
     return true;
 }
 
-bool xenveil_key_is_off(const char *key, const char *value)
+bool xenveil_setting_is_off(const char *arg)
 {
-    return (!strcmp(key, "kaslr") && !strcmp(value, "off")) ||
-           (!strcmp(key, "khide") && !strcmp(value, "0"));
+    const char *setting = xenveil_setting_in(arg) ?: "";
+
+    return !strcmp(setting, "kaslr=off") || !strcmp(setting, "khide=0");
 }

@@ -11,6 +11,7 @@
 #include <stdint.h>
 
 #define XENVEIL_PREFIX           "xenveil."
+#define XENVEIL_NR_KEYS          3
 #define XENVEIL_DEFAULT_KHIDE_MB 64
 #define XENVEIL_MAX_KHIDE_MB     1024
 
@@ -24,9 +25,21 @@ struct xenveil_settings {
     uint32_t khide_mb;
 };
 
+/* libxl spells a setting so if the guest has it from a host's policy. */
+#define XENVEIL_DEFAULT_PREFIX XENVEIL_PREFIX "default."
+
+extern const char *const xenveil_keys[XENVEIL_NR_KEYS];
+
+/* Text may come from a save file, and goes to a terminal. */
+void xenveil_make_printable(char *text);
+
 void xenveil_default_settings(struct xenveil_settings *settings);
 
 bool xenveil_is_setting(const char *arg);
+
+/* Both return the "KEY=VALUE" in @arg, or NULL if it is no such setting. */
+const char *xenveil_setting_in(const char *arg);
+const char *xenveil_default_in(const char *arg);
 
 /*
  * Applies @arg to @settings if it is a setting.  A faulty one changes nothing,
@@ -42,7 +55,7 @@ bool xenveil_apply_setting(char complaint[XENVEIL_COMPLAINT_SIZE],
 bool xenveil_is_stray_setting(char complaint[XENVEIL_COMPLAINT_SIZE],
                               const char *arg);
 
-/* Does this key of an xl config turn a protection off?  xl drops such a key. */
-bool xenveil_key_is_off(const char *key, const char *value);
+/* Does @arg turn a protection off? */
+bool xenveil_setting_is_off(const char *arg);
 
 #endif /* XENVEIL_SETTINGS_H */

@@ -16,7 +16,7 @@ static enum kaslr_error consume(const uint8_t *data, size_t size)
 {
     const struct kaslr_memory memory = { { { 0, 1 << 30 } }, .nr_ram = 1 };
     const uint8_t key[KASLR_SEED_SIZE] = { size };
-    char record[KASLR_RECORD_SIZE];
+    char record[KASLR_RECORD_SIZE], release[KASLR_RELEASE_SIZE];
     uint8_t entry[KASLR_ENTRY_SIZE], *dest;
     uint32_t *order, *scratch;
     struct kaslr_payload payload;
@@ -24,6 +24,8 @@ static enum kaslr_error consume(const uint8_t *data, size_t size)
     struct kaslr_image image;
     struct kaslr_plan plan;
     enum kaslr_error error;
+
+    kaslr_read_release(release, data, size);
 
     /* A bzImage's payload is used as if it had been decompressed already. */
     if ( !kaslr_check_bzimage(&payload, data, size) )
@@ -50,7 +52,7 @@ static enum kaslr_error consume(const uint8_t *data, size_t size)
         kaslr_draw_order(order, plan.nr_units, key);
         error = kaslr_load_shuffled(dest, &image, layout.virtual_offset, &plan,
                                     order, scratch);
-        kaslr_format_record(record, &image, &layout, &plan, key);
+        kaslr_format_record(record, release, &image, &layout, &plan, key);
         free(scratch);
         free(order);
     }

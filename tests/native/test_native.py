@@ -83,6 +83,13 @@ def test_requests(requests, long, name):
     assert run(requests, name, str(200_000 if long else 5000)).returncode == 0
 
 
+@pytest.mark.parametrize("name", ["spellings", "garbage", "precedence"])
+def test_host_policy(long, name):
+    sources = (LOADER / f"{each}.c" for each in ("host-policy", "near-miss", "settings"))
+    program = compile_program(LOADER, HERE / "host-policy.c", *sources)
+    assert run(program, name, str(200_000 if long else 5000)).returncode == 0
+
+
 def test_fuzzer_finds_nothing_in_a_short_run():
     """'make fuzz' runs the same fuzzer for much longer."""
     done = subprocess.run([TOP / "scripts/fuzz", "15"], capture_output=True, text=True)

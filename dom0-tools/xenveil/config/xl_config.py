@@ -133,8 +133,9 @@ class _Reader:
     def _extra(self) -> list[Text]:
         extra = self._strings("device_model_args")
         for key in OWN_KEYS:
-            if (text := self._text(key)) and not rules.key_is_off(key, text.value):
-                extra.append(Text(f"{PREFIX}{key}={text.value}", text.line))
+            if text := self._text(key):
+                setting = f"{PREFIX}{key}={text.value}"
+                extra.insert(0 if rules.setting_is_off(setting) else len(extra), Text(setting, text.line))
         for key in "device_model_args_pv", "device_model_args_hvm":
             for text in self._strings(key):
                 if text.value.startswith(PREFIX):

@@ -46,39 +46,39 @@ class Guest(Structure):
     _fields_ = tuple((name, c_bool) for name in ("pv", "hvm", "kaslr", "shuffle", "khide"))
 
 
-def _call(name: str, result: type | None, *arguments: object) -> Any:
+def call(name: str, result: type | None, *arguments: object) -> Any:
     function = loader._library()[name]
     function.restype = result
     return function(*arguments)
 
 
 def _obstacle(name: str, *arguments: object) -> str | None:
-    text: bytes | None = _call(name, c_char_p, *arguments)
+    text: bytes | None = call(name, c_char_p, *arguments)
     return text.decode() if text else None
 
 
 def default_settings() -> Settings:
     settings = Settings()
-    _call("xenveil_default_settings", None, byref(settings))
+    call("xenveil_default_settings", None, byref(settings))
     return settings
 
 
 def apply_setting(settings: Settings, argument: str) -> str | None:
     """Returns libxl's complaint if it refuses this argument of the device model."""
     complaint, text = ctypes.create_string_buffer(COMPLAINT_SIZE), os.fsencode(argument)
-    applied = _call("xenveil_apply_setting", c_bool, complaint, byref(settings), text)
-    refused = not applied or _call("xenveil_is_stray_setting", c_bool, complaint, text)
+    applied = call("xenveil_apply_setting", c_bool, complaint, byref(settings), text)
+    refused = not applied or call("xenveil_is_stray_setting", c_bool, complaint, text)
     return complaint.value.decode() if refused else None
 
 
-def key_is_off(key: str, value: str) -> bool:
-    return bool(_call("xenveil_key_is_off", c_bool, os.fsencode(key), os.fsencode(value)))
+def setting_is_off(argument: str) -> bool:
+    return bool(call("xenveil_setting_is_off", c_bool, os.fsencode(argument)))
 
 
 def complete_settings(settings: Settings, config: Config) -> Settings:
     """Returns a copy in which what the settings imply for this guest is on too."""
     complete = Settings.from_buffer_copy(settings)
-    _call("xenveil_complete_settings", None, byref(complete), byref(config))
+    call("xenveil_complete_settings", None, byref(complete), byref(config))
     return complete
 
 
@@ -101,7 +101,7 @@ def entry_obstacle(config: Config, has_pvh_entry: bool) -> str | None:
 
 def read_demands(cmdline: bytes) -> Demands:
     demands = Demands()
-    _call("kaslr_read_demands", None, byref(demands), cmdline)
+    call("kaslr_read_demands", None, byref(demands), cmdline)
     return demands
 
 
