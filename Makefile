@@ -14,7 +14,7 @@ NATIVE := not qemu and not xen
 OR_NOTHING = || [ $$? = 5 -a -n "$(TESTS)" ]
 
 .PHONY: all xen linux lab bochs device-model tools packages probes qemu-inputs xen-inputs guest-kernel install-guest
-.PHONY: current-sources debs demo test test-native test-qemu test-xen test-long bench fuzz lint update clean
+.PHONY: current-sources debs demo test test-native test-qemu test-xen test-long bench fuzz lint update new-seed clean
 
 all: xen linux lab device-model tools bochs
 
@@ -38,6 +38,7 @@ qemu-inputs: linux lab tools
 	@scripts/build-probes
 	@scripts/build-programs
 	@scripts/build-selftests
+	@scripts/fetch-promtool
 	@scripts/stamp write qemu
 
 xen-inputs: qemu-inputs probes
@@ -96,6 +97,9 @@ lint:
 # Has the next build fetch the newest point releases.
 update:
 	rm -rf "$${XDG_CACHE_HOME:-$$HOME/.cache}/xenveil/fetched" "$${XDG_CACHE_HOME:-$$HOME/.cache}/xenveil/apt"
+
+new-seed:
+	@scripts/new-seed
 
 clean:
 	find build -mindepth 1 -maxdepth 1 ! -name edit -exec rm -rf {} +

@@ -11,6 +11,8 @@ PACKAGES = {
     "charset_normalizer": ("python3-charset-normalizer", "charset-normalizer"),
     "lz4.block": ("python3-lz4", "lz4"),
     "lzo": ("python3-lzo", "python-lzo"),
+    "prometheus_client": ("python3-prometheus-client", "prometheus-client"),
+    "prometheus_client.core": ("python3-prometheus-client", "prometheus-client"),
     "zstandard": ("python3-zstandard", "zstandard"),
 }
 
@@ -20,4 +22,4 @@ def load(module: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError:
         debian, pypi = PACKAGES[module]
-        raise XenveilError(f"this input needs Python's {module}; install {debian} (with pip: {pypi})") from None
+        raise XenveilError(f"this needs Python's {module}; install {debian} (with pip: {pypi})") from None

@@ -39,7 +39,12 @@ def _follow_links(path: Path) -> Path:
 
 
 def write_secret(path: Path, pieces: Iterable[bytes | bytearray]) -> None:
-    """Writes a file that only its owner can read. The file appears only once it is complete."""
+    """Writes a file that only its owner can read."""
+    write(path, pieces, 0o600, spare_inputs=True)
+
+
+def write(path: Path, pieces: Iterable[bytes | bytearray], mode: int, spare_inputs: bool = False) -> None:
+    """The file appears only once it is complete."""
     try:
         target = _follow_links(path)
         if target.exists() and not stat.S_ISREG(target.stat().st_mode):
@@ -49,7 +54,9 @@ def write_secret(path: Path, pieces: Iterable[bytes | bytearray]) -> None:
             partial.touch(0o600)
             with partial.open("wb") as out:
                 out.writelines(pieces)
-            _refuse_input(target)
+            partial.chmod(mode)
+            if spare_inputs:
+                _refuse_input(target)
             partial.replace(target)
     except OSError as error:
         raise XenveilError(f"cannot write {str(path)!r}: {error.strerror}; choose another place") from None

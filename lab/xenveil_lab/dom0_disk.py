@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from xenveil.ramdisk.initramfs import LINKER, libraries_of
-from xenveil.ramdisk.installation import KERNELS, NEWEST
+from xenveil.xen.releases import KERNELS, NEWEST
 
 from .build import built, built_like
 from .common import HERE, INSTALL_HINT, LabError, tool
@@ -32,7 +32,7 @@ HOST_PROGRAMS = ("bash", "flock", "losetup", "stat", "python3.11", "addr2line")
 HOST_LIBRARIES = ("libgcc_s.so.1",)
 PYTHON_PACKAGES = "usr/lib/python3/dist-packages"
 # The xenveil command imports these third-party packages.
-PYTHON_IMPORTS = ("charset_normalizer", "lz4", "lzo.*.so", "zstandard")
+PYTHON_IMPORTS = ("charset_normalizer", "decorator.py", "lz4", "lzo.*.so", "prometheus_client", "zstandard")
 DEVICE_MODEL = "usr/libexec/xen-qemu-system-i386"
 ROMS = ("usr/share/seabios/*.bin", "usr/share/qemu/*.bin", "usr/share/qemu/keymaps", "usr/lib/ipxe/qemu/efi-*.rom")
 

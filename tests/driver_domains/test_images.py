@@ -16,7 +16,7 @@ import pytest
 
 from support import BUILD, BUSYBOX, TOP
 from xenveil import LAYERS, XenveilError
-from xenveil.commands import start_stop
+from xenveil.commands import sequencer
 from xenveil.config import xl_syntax
 from xenveil.ramdisk import installation, module_files
 from xenveil_lab.common import tool
@@ -218,7 +218,7 @@ def test_every_backend_comes_before_its_clients(tmp_path, seed):
     needs = {name: draw.sample(names[:at], draw.randint(0, min(at, 3))) for at, name in enumerate(names)}
     for name, backends in needs.items():
         write_config(tmp_path, name, backends)
-    guests = start_stop.Sequencer([tmp_path, tmp_path / "a.cfg"], 1)
+    guests = sequencer.of_configs([tmp_path, tmp_path / "a.cfg"], 1)
     order = guests.order()
     assert (sorted(order), guests.failures) == (sorted(names), [])
     assert all(order.index(backend) < order.index(name) for name in names for backend in needs[name])
@@ -228,20 +228,20 @@ def test_cycle_and_unreadable_config_hold_up_only_themselves(tmp_path):
     for name, backends in {"a": ["b"], "b": ["a"], "own": ["own"], "other": []}.items():
         write_config(tmp_path, name, backends)
     (tmp_path / "c.cfg").write_bytes(b'name = "c"\r\n')
-    guests = start_stop.Sequencer([tmp_path], 1)
+    guests = sequencer.of_configs([tmp_path], 1)
     assert ["CRLF" in failure for failure in guests.failures] == [True]
     assert sorted(guests.order()) == ["a", "b", "other", "own"]
 
 
 def test_folder_without_a_config_says_so(tmp_path):
     (tmp_path / "app.conf").touch()
-    guests = start_stop.Sequencer([tmp_path], 1)
+    guests = sequencer.of_configs([tmp_path], 1)
     assert list(guests.start()) == list(guests.stop(False)) == [f"{tmp_path} has no *.cfg."]
 
 
 def test_closed_folder_is_not_taken_for_an_empty_one(tmp_path):
     (tmp_path / "closed").mkdir(0)
-    script = "import pathlib, xenveil.commands.start_stop as s; s.Sequencer([pathlib.Path('closed')], 1)"
+    script = "import pathlib, xenveil.commands.sequencer as s; s.of_configs([pathlib.Path('closed')], 1)"
     unprivileged = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
     environment = {**os.environ, "PYTHONPATH": str(BUILD / "bin/xenveil")}
     done = subprocess.run(

@@ -10,7 +10,7 @@ from support import TOP
 from support.debian_root import make_root, root_archive
 from support.probing import SELFTESTS
 from support.subjects import full_kernel
-from xenveil.ramdisk.installation import KERNELS, NEWEST
+from xenveil.xen.releases import KERNELS, NEWEST
 from xenveil_lab import Guest
 from xenveil_lab.common import tool
 

@@ -10,7 +10,7 @@ from support import BUILD, TOP
 from support.probing import PROBES, assert_healthy, assert_refused, make_disk
 from support.save_files import write_at
 from support.subjects import full_kernel
-from xenveil.ramdisk.installation import KERNELS, NEWEST
+from xenveil.xen.releases import KERNELS, NEWEST
 from xenveil_lab import Guest, Kernel, make_initrd
 from xenveil_lab.initrd import GUEST_AGENT, add_busybox
 

@@ -14,8 +14,8 @@ import pytest
 from debian_dom0 import SERIES
 from support import BUILD
 from xenveil.commands import doctor
-from xenveil.ramdisk.installation import KERNELS
 from xenveil.xen.host import Host
+from xenveil.xen.releases import KERNELS
 from xenveil_lab import LabError
 from xenveil_lab.common import tool
 
@@ -104,7 +104,7 @@ class Root:
 
     def dpkg(self, *arguments):
         options = "--force-script-chrootless --force-not-root --force-depends --force-unsafe-io --log=/dev/null".split()
-        tool("dpkg", f"--root={self.path}", *options, *arguments)
+        return tool("dpkg", f"--root={self.path}", *options, *arguments).decode()
 
     def install_stock(self, version):
         (self._package / "DEBIAN/control").write_text(
@@ -133,6 +133,29 @@ class Root:
         # If Debian's diverted library had stayed in this folder, ldconfig would now point the link back at it.
         tool("ldconfig", "-n", (self.path / LIBXL).parent)
         return host.toolstack_obstacle is None
+
+
+def test_removal_lists_the_configs_that_lose_their_protection(contents, tmp_path):
+    root = Root(tmp_path)
+    configs = {
+        "asks.cfg": 'kaslr = "base"\r\n',
+        "guarded.cfg": 'khide = 1\nextra = "xenveil.require=khide"\n',
+        "plain.cfg": 'name = "plain"\n# kaslr = "base"\n',
+    }
+    (root.path / "etc/xen").mkdir(parents=True)
+    for name, text in configs.items():
+        (root.path / "etc/xen" / name).write_text(text)
+    root.install_stock("1")
+
+    def named_at_removal():
+        root.dpkg("--install", contents["xenveil-toolstack"][0])
+        lists = root.dpkg("--remove", "xenveil-toolstack").partition("UNPROTECTED")[2].split("xenveil.require=")
+        return [re.findall(r"(\w+)\.cfg$", each, re.M) for each in lists]
+
+    assert named_at_removal() == [["asks"], ["guarded"]]
+    (root.path / "etc/xenveil").mkdir()
+    (root.path / "etc/xenveil/policy.conf").write_text('kaslr = "base"\n')
+    assert named_at_removal() == [["asks", "plain"], ["guarded"]]
 
 
 def test_install_upgrade_and_purge(contents, tmp_path):

@@ -73,6 +73,20 @@ def test_install_adds_an_entry_and_purge_leaves_stock_xen(dom0):
     assert dom0.run(LEFTOVERS) == ""
 
 
+def test_apt_says_when_debian_has_fixed_what_ours_were_built_from(dom0):
+    assert "linux-source" not in dom0.run(f"{INSTALL} 2>&1")
+    series = (TOP / "guest-linux/upstream").read_text().strip()
+    dom0.run(
+        "mkdir /srv/fixes; cd /srv/fixes\n"
+        f"printf '%s\\n' 'Package: linux-source-{series}' 'Version: {series}.999-1' 'Architecture: all' >Packages\n"
+        "mv /etc/apt/sources.list .; echo 'deb [trusted=yes] file:/srv/fixes ./' >/etc/apt/sources.list"
+    )
+    try:
+        assert f"lacks the fixes in Debian's {series}.999-1; run 'make update debs'" in dom0.run(f"{APT} update 2>&1")
+    finally:
+        dom0.run("mv /srv/fixes/sources.list /etc/apt; rm -r /srv/fixes /var/lib/apt/lists/_srv*")
+
+
 def test_packages_upgrade_those_of_the_last_release(dom0, released_debs, debs):
     stock_files = dom0.run(XEN_FILES)
     dom0.debs = released_debs

@@ -31,16 +31,25 @@ GRUB_CMDLINE_XEN="console=com1 com1=115200 dom0_mem=1G,max:1G bootscrub=0 spec-c
 GRUB_CMDLINE_LINUX="console=hvc0 mitigations=off"
 """
 APP_INITTAB = "::sysinit:/bin/sh -c 'dmesg | grep bounce.buffer; ip link show eth0; echo app-is-up'\n"
+XML = """<domain type='xen' xmlns:xen='http://libvirt.org/schemas/domain/xen/1.0'>
+    <name>{name}</name><memory unit='MiB'>256</memory>
+    <os><type>{type}</type><kernel>/root/vmlinuz</kernel><initrd>/root/initrd</initrd>
+    <cmdline>console=hvc0 quiet {args}</cmdline></os>{settings}</domain>"""
+KASLR = "<xen:commandline><xen:arg value='xenveil.kaslr={}'/></xen:commandline>"
 FILES = {
     "etc/systemd/system/steps.service": "[Unit]\nAfter=xen.service xenveil-domains.service\n"
     "[Service]\nExecStart=/root/dom0-steps\n[Install]\nWantedBy=multi-user.target\n",
     "root/plain.cfg": 'name = "plain"; type = "pvh"; memory = 256; kernel = "/vmlinuz"; ramdisk = "/root/initrd"\n'
     'cmdline = "console=hvc0 quiet"\n',
-    "root/virt.xml": """<domain type='xen' xmlns:xen='http://libvirt.org/schemas/domain/xen/1.0'>
-        <name>virt</name><memory unit='MiB'>256</memory>
-        <os><type>xenpvh</type><kernel>/root/vmlinuz</kernel><initrd>/root/initrd</initrd>
-        <cmdline>console=hvc0 quiet xenveil.require=kaslr,fgkaslr</cmdline></os>
-        <xen:commandline><xen:arg value='xenveil.kaslr=function'/></xen:commandline></domain>""",
+    **{
+        f"root/{name}.xml": XML.format(name=name, type=kind, args=args, settings=settings)
+        for name, kind, args, settings in (
+            ("virt", "xenpvh", "xenveil.require=kaslr,fgkaslr", KASLR.format("function")),
+            ("bare", "xenpvh", "", ""),
+            ("off", "xenpvh", "", KASLR.format("off")),
+            ("legacy-1", "linux", "", ""),
+        )
+    },
 }
 
 
@@ -123,6 +132,16 @@ def test_unmodified_libvirt_starts_a_protected_guest(step):
     assert "fgkaslr    on" in step("libvirt")
     assert "libvirtd holds" not in step("libvirt")
     assert "libvirtd holds an earlier libxl" in step("stale")
+
+
+def test_policy_binds_libvirt_and_the_packaged_watcher_reports_its_refusals(step):
+    assert "kaslr      on" in step("policy-default")
+    step("policy-exempt")
+    step("policy-minimum", 1)
+    step("policy-broken", 1)
+    for name, words in ("off", ":2: this host requires kaslr"), ("legacy-1", ':4: there is no key "khdie"'):
+        assert re.search(f"^{name}: it was refused .*policy.conf{words}", step("refusals"), re.M)
+        assert re.search(f"libxl: .*policy.conf{words}", step("refusals"))
 
 
 def test_stock_entry_runs_plain_guests_and_no_protected_one(step):

@@ -67,7 +67,10 @@ def _expected_by_default(claims: layers.Layers) -> list[str]:
 
 
 def collect(wanted: str, expected: Sequence[str] | None) -> AuditReport:
-    domain = domains.find(wanted)
+    return collect_of(domains.find(wanted), expected)
+
+
+def collect_of(domain: domains.Domain, expected: Sequence[str] | None) -> AuditReport:
     claims, guest = layers.of(domain, Hypervisor()), GuestState(domain.id)
     if expected is None:
         expected = _expected_by_default(claims)
@@ -122,13 +125,34 @@ def render(report: AuditReport) -> Iterator[str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
-    parser.add_argument("domain", metavar="DOMAIN", help="a guest's name or id; it is paused for a moment")
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("domain", nargs="?", metavar="DOMAIN", help="a guest's name or id; it is paused for a moment")
+    which.add_argument("--all", action="store_true", help="every guest, one after another")
     options.add_expect(
         parser, "exit 1 unless these pass (default: those that the config asks for or the guest reports)"
     )
 
 
+def _run_on_all(args: argparse.Namespace) -> None:
+    reports, errors = [], {}
+    for domain in domains.guests():
+        try:
+            reports.append(collect_of(domain, args.expect))
+        except XenveilError as error:
+            errors[domain.name] = str(error)
+    failed = [*(report["name"] for report in reports if report["failed"]), *errors]
+    lines = [line for report in reports for line in render(report)]
+    lines += [printable(f"{name} could not be audited: {error}") for name, error in errors.items()]
+    whole = {"version": REPORT_VERSION, "ok": not failed, "failed": failed, "domains": reports, "errors": errors}
+    options.print_report(args, whole, lines or ["No guests are running."])
+    if failed:
+        raise XenveilError(f"an expected layer is not shown to be in force in: {', '.join(failed)}")
+
+
 def run(args: argparse.Namespace) -> None:
+    if args.all:
+        _run_on_all(args)
+        return
     report = collect(args.domain, args.expect)
     options.print_report(args, report, render(report))
     if report["failed"]:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TypedDict
 
 from .. import LAYERS, XenveilError, files, printable
-from ..config import libvirt_xml, settings, xl_config
+from ..config import folders, libvirt_xml, settings, xl_config
 from ..config.forecast import Forecast
-from ..config.guest_config import ConfigError, Findings, GuestConfig
+from ..config.guest_config import ConfigError, Findings, GuestConfig, Text
 from ..config.kernel_parameters import KernelParameters
 from ..kernel.command_line import REQUIRE
+from ..xen import policy, rules
 from ..xen.host import Host
 from . import options
 
@@ -47,6 +48,7 @@ class CheckReport(TypedDict):
     ok: bool
     failed: list[str]
     layers: dict[str, LayerVerdict]
+    policy: policy.PolicyReport | None
     findings: list[ReportedFinding]
 
 
@@ -65,6 +67,20 @@ def parse_config(data: bytes, findings: Findings) -> GuestConfig:
         raise ConfigError(None, f"the config is over the limit of {MAX_LINES:,} lines; name a guest's config")
     is_xml = data.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"<")
     return libvirt_xml.read(data, findings) if is_xml else xl_config.read(data, findings)
+
+
+def _apply_policy(config: GuestConfig, findings: Findings) -> policy.PolicyReport | None:
+    """Adds the policy's defaults to the config, as libxl would."""
+    try:
+        found = policy.read(config.name)
+    except policy.PolicyError as error:
+        findings.error(str(error))
+        return None
+    own = [text.value for text in config.extra]
+    config.extra += [Text(setting, None) for setting in found.defaults_for(own)]
+    if obstacle := found.obstacle(rules.complete_settings(settings.read(config, Findings()), config.for_rules())):
+        findings.error(config.respell(obstacle))
+    return found.report(own)
 
 
 def _layers(config: GuestConfig, kernel: Path | None, host: Host, findings: Findings) -> dict[str, LayerVerdict]:
@@ -100,9 +116,10 @@ def collect(path: Path, kernel: Path | None, host: Host) -> CheckReport:
 
 def examine(data: bytes, path: Path, kernel: Path | None, host: Host) -> CheckReport:
     """Judges the text of a config. The path only names it in the report."""
-    findings, config, layers = Findings(), None, {}
+    findings, config, layers, from_policy = Findings(), None, {}, None
     try:
         config = parse_config(data, findings)
+        from_policy = _apply_policy(config, findings)
         layers = _layers(config, kernel, host, findings)
     except ConfigError as error:
         findings.error(str(error), error.line)
@@ -117,6 +134,7 @@ def examine(data: bytes, path: Path, kernel: Path | None, host: Host) -> CheckRe
         "ok": not failed and not any(each.kind == "error" for each in findings),
         "failed": failed,
         "layers": layers,
+        "policy": from_policy,
         "findings": [{"kind": kind, "line": line, "message": message} for kind, line, message in ordered],
     }
 
@@ -133,6 +151,8 @@ def _lines(report: CheckReport) -> Iterator[str]:
         yield f"{report['name'] or 'A guest without a name'} ({TYPE_NAMES[report['type']]})"
     for name, layer in report["layers"].items():
         yield f"  {name:11}{_describe(layer)}"
+    if report["policy"]:
+        yield f"  {'policy':11}{policy.describe(report['policy'])}"
     for finding in report["findings"][:MAX_SHOWN]:
         place = f"{report['config']}:{finding['line']}" if finding["line"] else report["config"]
         yield f"{place}: {LABELS[finding['kind']]}: {finding['message']}"
@@ -146,12 +166,53 @@ def render(report: CheckReport) -> Iterator[str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
-    parser.add_argument("config", type=Path, metavar="CONFIG", help="an xl config, or a libvirt domain's XML")
+    meaning = "an xl config, a libvirt domain's XML, or a folder of *.cfg and *.xml"
+    parser.add_argument("configs", type=Path, nargs="+", metavar="CONFIG", help=meaning)
     parser.add_argument("--kernel", type=Path, help="a copy of the guest's kernel, if the config does not lead to it")
 
 
+def _collect_among_many(path: Path, kernel: Path | None, host: Host) -> CheckReport:
+    """A file that cannot be read fails by itself, and does not keep the others from being checked."""
+    try:
+        return collect(path, kernel, host)
+    except XenveilError as error:
+        finding: ReportedFinding = {"kind": "error", "line": None, "message": str(error)}
+        return {
+            "version": REPORT_VERSION,
+            "config": str(path),
+            "format": None,
+            "name": None,
+            "type": None,
+            "ok": False,
+            "failed": [],
+            "layers": {},
+            "policy": None,
+            "findings": [finding],
+        }
+
+
+def _run_on_many(args: argparse.Namespace) -> None:
+    paths, empty = folders.expand(args.configs, [".cfg", ".xml"])
+    if not paths:
+        raise XenveilError(f"{str(empty[0])!r} has no *.cfg and no *.xml; name the configs themselves")
+    host = Host()
+    reports = [_collect_among_many(path, args.kernel, host) for path in paths]
+    failed = [report["config"] for report in reports if not report["ok"]]
+    lines = (line for each in reports for line in (printable(f"==> {each['config']} <=="), *render(each)))
+    options.print_report(
+        args, {"version": REPORT_VERSION, "ok": not failed, "failed": failed, "configs": reports}, lines
+    )
+    if failed:
+        raise XenveilError(
+            f"{len(failed)} of {len(reports)} would not start, or not get what they ask for: {', '.join(failed)}"
+        )
+
+
 def run(args: argparse.Namespace) -> None:
-    report = collect(args.config, args.kernel, Host())
+    if len(args.configs) > 1 or folders.is_folder(args.configs[0]):
+        _run_on_many(args)
+        return
+    report = collect(args.configs[0], args.kernel, Host())
     options.print_report(args, report, render(report))
     if not report["ok"]:
         raise XenveilError("the guest would not start, or not get what its config asks for")

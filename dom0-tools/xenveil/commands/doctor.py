@@ -3,19 +3,20 @@
 
 import argparse
 import re
-import shutil
 import stat
-import subprocess
 from collections.abc import Iterator
 from typing import TypedDict
 
-from .. import LAYERS, XenveilError, printable
+from .. import LAYERS, XenveilError, print_error, printable
+from ..alerts import roles
+from ..xen import policy, updates
 from ..xen.host import PACKAGED_XEN, TOOLSTACK_LAYERS, Host
 from . import options
 
 REPORT_VERSION = 1
 GRUB_ENTRY = "xenveil"
 LIBVIRT_DAEMONS = ("libvirtd", "virtxend")
+WATCHER_UNIT = "lib/systemd/system/xenveil-watch.service"
 PACKAGED_KERNELS = "usr/lib/xenveil/kernels/vmlinuz-*"
 
 
@@ -38,31 +39,9 @@ class DoctorReport(TypedDict):
     xen: str | None
     failed: list[str]
     layers: dict[str, Readiness]
+    policy: policy.PolicyReport | None
+    policy_error: str | None
     warnings: list[HostWarning]
-
-
-def _package_field(host: Host, package: str, field: str) -> str:
-    """Returns an empty string unless the package is installed."""
-    query = ["dpkg-query", f"--admindir={host.root / 'var/lib/dpkg'}", "-Wf", f"${{db:Status-Status}} ${{{field}}}"]
-    state, _, value = subprocess.run([*query, package], capture_output=True, text=True).stdout.partition(" ")
-    return value if state == "installed" else ""
-
-
-def _security_updates(host: Host) -> Iterator[str]:
-    if not shutil.which("dpkg-query"):
-        return
-    for package in "xenveil-hypervisor", "xenveil-toolstack":
-        source = re.fullmatch(r"xen \(= ((\d+\.\d+)\S*)\)", _package_field(host, package, "Built-Using"))
-        if not source:
-            continue
-        peer = f"xen-hypervisor-{source[2]}-amd64" if package == "xenveil-hypervisor" else f"xen-utils-{source[2]}"
-        stock = _package_field(host, peer, "Version")
-        if stock and not subprocess.run(["dpkg", "--compare-versions", stock, "gt", source[1]]).returncode:
-            yield (
-                f"{package} is built from Xen {source[1]}, and lacks the fixes in Debian's {stock}; "
-                "run 'make update debs', and install the new packages"
-            )
-            return
 
 
 def _stale_libxl(host: Host) -> Iterator[str]:
@@ -95,12 +74,33 @@ def _readable_kernel(host: Host) -> Iterator[str]:
             yield f"others than root can read {path}, whose code is a secret; run 'chmod 600' on it"
 
 
+def _no_watcher(host: Host) -> Iterator[str]:
+    if (host.root / WATCHER_UNIT).exists() and host.is_dom0 and not roles.is_taken(roles.WATCHER):
+        yield "nothing reports attacks and crashes; run 'systemctl start xenveil-watch'"
+
+
 WARNINGS = {
-    "security_updates": _security_updates,
+    "security_updates": updates.missing_fixes,
     "stale_libxl": _stale_libxl,
     "boot_default": _boot_default,
     "readable_kernel": _readable_kernel,
+    "no_watcher": _no_watcher,
 }
+
+
+def _policy(host: Host) -> tuple[policy.PolicyReport | None, str | None]:
+    """Returns what the policy says of a guest that is not exempt, and why no such guest could start."""
+    try:
+        found = policy.read("")
+    except policy.PolicyError as error:
+        return None, f"no guest can start: {error}"
+    if not (report := found.report()):
+        return None, None
+    for layer in dict.fromkeys([*report["required"], *(key for key in report["defaults"] if key in LAYERS)]):
+        if host.obstacle(layer):
+            line = found.lines[policy.KEYS.index("require" if layer in report["required"] else layer)]
+            return report, f"{report['path']}:{line}: it asks for {layer}, which this host cannot give; mend either"
+    return report, None
 
 
 def collect(expected: list[str] | None, host: Host) -> DoctorReport:
@@ -111,12 +111,15 @@ def collect(expected: list[str] | None, host: Host) -> DoctorReport:
         reason = host.obstacle(name)
         layers[name] = {"expected": name in (expected or LAYERS), "ready": not reason, "reason": reason}
     failed = [name for name, layer in layers.items() if layer["expected"] and not layer["ready"]]
+    policy_report, policy_error = _policy(host)
     return {
         "version": REPORT_VERSION,
-        "ok": not failed,
+        "ok": not failed and not policy_error,
         "xen": host.series + host.read("sys/hypervisor/version/extra") if host.is_dom0 else None,
         "failed": failed,
         "layers": layers,
+        "policy": policy_report,
+        "policy_error": policy_error,
         "warnings": [{"name": name, "message": message} for name, find in WARNINGS.items() for message in find(host)],
     }
 
@@ -131,6 +134,8 @@ def _lines(report: DoctorReport) -> Iterator[str]:
             first = first_with.setdefault(layer["reason"], name)
             answer = f"{'NO' if layer['expected'] else 'no'}: {layer['reason'] if first == name else f'as for {first}'}"
         yield f"  {name:11}{answer}"
+    if report["policy"]:
+        yield f"Policy: {policy.describe(report['policy'])}."
     for warning in report["warnings"]:
         yield f"Warning: {warning['message']}."
 
@@ -142,10 +147,17 @@ def render(report: DoctorReport) -> Iterator[str]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
     options.add_expect(parser, "exit 1 unless these can run (default: all)")
+    parser.add_argument("--updates", action="store_true", help="only say which of Debian's fixes are missing, for apt")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.updates:
+        for message in updates.missing_fixes(Host()):
+            print_error(message)
+        return
     report = collect(args.expect, Host())
     options.print_report(args, report, render(report))
+    if report["policy_error"]:
+        raise XenveilError(report["policy_error"])
     if report["failed"]:
         raise XenveilError(f"this host cannot run: {', '.join(report['failed'])}")

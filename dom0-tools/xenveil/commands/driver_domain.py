@@ -14,8 +14,11 @@ from ..config.guest_config import Findings, Text
 from ..config.kernel_parameters import MAX_PERIOD_MS
 from ..config.protection import ON_CRASH, Protection
 from ..config.xl_syntax import string
-from ..ramdisk import images
+from ..ramdisk import images, reader
 from ..ramdisk.guest_kernel import GuestKernel
+from ..ramdisk.initramfs import Initramfs
+from ..xen.domains import Domain
+from ..xen.releases import NEWEST
 from . import options
 
 DEFAULT_MEMORY_MB, LEAST_MEMORY_MB = 256, 128
@@ -95,6 +98,11 @@ def _config(domain: DriverDomain, stem: Path) -> Iterator[str]:
         yield f"# It has no device yet. For example: {key} = [{string(example)}]"
 
 
+def _write_image(stem: Path, kernel: GuestKernel, image: Initramfs) -> None:
+    outputs.write_secret(Path(f"{stem}.vmlinuz"), [kernel.path.read_bytes()])
+    outputs.write_secret(Path(f"{stem}.initrd"), image.pack())
+
+
 def write(domain: DriverDomain, output: Path) -> str:
     """Writes the domain's files, and returns a sentence for the user that says what was done."""
     _check(domain)
@@ -106,12 +114,39 @@ def write(domain: DriverDomain, output: Path) -> str:
     target = Path(f"{stem}.cfg")
     differs = target.is_file() and target.read_bytes() != config
     with outputs.all_or_nothing(stem.parent) as scratch:
-        outputs.write_secret(scratch / f"{stem.name}.vmlinuz", [kernel.path.read_bytes()])
-        outputs.write_secret(scratch / f"{stem.name}.initrd", image.pack())
+        _write_image(scratch / stem.name, kernel, image)
         (scratch / (target.name + ".new" * differs)).write_bytes(config)
     if differs:
         return f"Wrote the image. {target} differs and stays as it is; the new config is {target}.new"
     return f"Wrote {target} and its image, with Linux {kernel.release}. Start it with 'xenveil start'."
+
+
+class Image(NamedTuple):
+    """The files that a running driver domain was started from, and what they were made with."""
+
+    stem: Path
+    kind: str
+    drivers: Sequence[str]
+    layers: Sequence[str]
+
+
+def image_of(guest: Domain) -> Image | None:
+    """Returns None unless this command wrote the guest's kernel and ramdisk."""
+    kernel, ramdisk = guest.kernel(), guest.ramdisk()
+    if not kernel or kernel.suffix != ".vmlinuz" or ramdisk != kernel.with_suffix(".initrd") or not ramdisk.is_file():
+        return None
+    contents = reader.read(ramdisk)
+    if contents.kind not in images.KINDS:
+        return None
+    return Image(kernel.with_suffix(""), contents.kind, contents.drivers, sorted(guest.required_layers()))
+
+
+def remake(old: Image) -> None:
+    """Replaces the image by one of the newest kernel. The config stays as it is."""
+    kernel = GuestKernel(NEWEST / "vmlinuz", None, old.layers)
+    image = images.of_driver_domain(old.kind, kernel, old.drivers)
+    with outputs.all_or_nothing(old.stem.parent) as scratch:
+        _write_image(scratch / old.stem.name, kernel, image)
 
 
 def _name(text: str) -> str:

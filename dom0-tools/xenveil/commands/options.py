@@ -53,6 +53,16 @@ def add_image_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--modules", type=Path, metavar="DIR", help="default: that kernel's lib/modules/RELEASE")
 
 
+def add_timeout(parser: argparse.ArgumentParser) -> None:
+    meaning = "for each wait (default: %(default)s)"
+    parser.add_argument("--timeout", type=number("seconds"), default=300, metavar="S", help=meaning)
+
+
+def add_boot_files(parser: argparse.ArgumentParser, default: Path) -> None:
+    meaning = "the kernel's folder (default: %(default)s)"
+    parser.add_argument("--boot-files", type=Path, default=default, metavar="DIR", help=meaning)
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 

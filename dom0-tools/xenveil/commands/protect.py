@@ -14,8 +14,8 @@ from ..config.conversion import MODULES_IMAGE, Wishes
 from ..config.guest_config import ConfigError, Findings, GuestConfig
 from ..config.protection import Protection
 from ..kernel import command_line
-from ..ramdisk.installation import NEWEST
 from ..xen.host import Host
+from ..xen.releases import NEWEST
 from . import check, options
 
 MAX_CONFIGS = 1000
@@ -133,7 +133,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--in-place", action="store_true", help="replace each file, and keep the old one beside it")
     add("--root", type=_one_line, metavar="DEVICE", help="the guest's root, as for Linux's root=")
     add("--append", type=_one_line, default="", metavar="WORDS", help="more words for the kernel's command line")
-    add("--boot-files", type=Path, default=NEWEST, metavar="DIR", help="the kernel's folder (default: %(default)s)")
+    options.add_boot_files(parser, NEWEST)
     options.add_without(parser)
 
 

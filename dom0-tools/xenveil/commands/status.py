@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from .. import printable
 from ..kernel import entropy
-from ..xen import devices, domains, layers, moving_modules
+from ..xen import devices, domains, layers, moving_modules, releases
 from ..xen.hypervisor import Hypervisor
 from ..xen.layers import AdelieLayer, FgkaslrLayer, GuestLayer, KaslrLayer, KhideLayer, Layer
 from . import options
@@ -27,11 +27,13 @@ HOST_NOTES = {
 
 class HostReport(TypedDict):
     khide: str
+    newest_release: str | None
 
 
 class DomainReport(TypedDict):
     name: str
     id: int
+    kernel: releases.KernelReport
     layers: layers.Layers
     devices: list[devices.Device]
     backends: str | None
@@ -44,19 +46,21 @@ class StatusReport(TypedDict):
 
 
 def collect(wanted: str | None) -> StatusReport:
-    xen = Hypervisor()
+    xen, newest = Hypervisor(), releases.newest()
     guests = domains.guests() if wanted is None else [domains.find(wanted)]
     reports: list[DomainReport] = [
         {
             "name": domain.name,
             "id": domain.id,
+            "kernel": releases.report(domain, newest),
             "layers": layers.of(domain, xen),
             "devices": devices.of(domain),
             "backends": devices.backends_state(domain),
         }
         for domain in guests
     ]
-    return {"version": REPORT_VERSION, "host": {"khide": xen.khide_support()}, "domains": reports}
+    host: HostReport = {"khide": xen.khide_support(), "newest_release": newest}
+    return {"version": REPORT_VERSION, "host": host, "domains": reports}
 
 
 def _inactive(layer: Layer) -> str:
@@ -118,7 +122,24 @@ def _describe_layers(found: layers.Layers) -> dict[str, Iterator[str]]:
     }
 
 
+def _overview(guests: list[DomainReport]) -> Iterator[str]:
+    rows = [("GUEST", "ID", "KERNEL", "LAYERS")]
+    for guest in guests:
+        found, kernel = layers.by_name(guest["layers"]), guest["kernel"]
+        active = ",".join(name for name, layer in found.items() if layer["active"]) or "none"
+        if lacking := [name for name, layer in found.items() if layer["requested"] and not layer["active"]]:
+            active += f"; NOT IN FORCE: {','.join(lacking)}"
+        release = (kernel["release"] or "unknown") + " (OUTDATED)" * bool(kernel["outdated"])
+        rows.append((printable(guest["name"]), str(guest["id"]), release, active))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    yield ""
+
+
 def render(report: StatusReport) -> Iterator[str]:
+    if len(report["domains"]) > 1:
+        yield from _overview(report["domains"])
     if note := HOST_NOTES.get(report["host"]["khide"]):
         yield f"Note: {note}."
     if not report["domains"]:
@@ -130,6 +151,9 @@ def render(report: StatusReport) -> Iterator[str]:
         for name, lines in rows:
             for number, line in enumerate(lines):
                 yield f"  {'' if number else name:11}{line}"
+        if release := domain["kernel"]["release"]:
+            newer = f": OUTDATED, as the newest is {report['host']['newest_release']}"
+            yield f"  {'kernel':11}{release}{newer if domain['kernel']['outdated'] else ''}"
         if domain["backends"]:
             yield f"  {'backends':11}{printable(domain['backends'])} (guest-reported)"
 

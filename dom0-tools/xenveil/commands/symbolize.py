@@ -137,10 +137,8 @@ class Symbolizer:
             self._boots = {given.boot: self._boots[given.boot]}
 
     def _open(self, boot: Boot) -> Build | XenveilError:
-        # A path from a save file could name a pipe or a device.
-        recorded = boot.kernel if boot.kernel and boot.kernel.is_file() else None
         problems = []
-        for path in filter(None, (self._options.kernel, recorded)):
+        for path in filter(None, (self._options.kernel, *boot.kernel_files())):
             try:
                 return Build(path, boot.layout.build_id)
             except XenveilError as error:

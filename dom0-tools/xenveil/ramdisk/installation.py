@@ -7,10 +7,8 @@ from pathlib import Path
 
 from .. import XenveilError
 from ..xen.libraries import running_series
+from ..xen.releases import NEWEST
 
-KERNELS = Path("/usr/lib/xenveil/kernels")
-# libxl knows this link to the newest build's folder too, and follows it once for each boot.
-NEWEST = KERNELS / "newest"
 FOLDERS = ("usr/sbin", "usr/bin", "sbin", "bin")
 # In a checkout, this file is build/bin/xenveil/xenveil/ramdisk/installation.py, within the zip.
 BUILD = Path(__file__).resolve().parents[4:][:1]

@@ -41,6 +41,9 @@ class Contents:
     has_disk_driver: bool = False
     # The releases of Linux that the ramdisk's modules were built for.
     releases: set[str] = field(default_factory=set)
+    # In an image from 'xenveil driver-domain', its kind and the drivers that it always loads.
+    kind: str | None = None
+    drivers: list[str] = field(default_factory=list)
 
 
 class _Walk:
@@ -57,6 +60,10 @@ class _Walk:
 
     def _file(self, name: str, size: int, source: Reader) -> None:
         self.contents.has_init |= name == "init"
+        if name == "etc/kind" and size <= MAX_PATH:
+            self.contents.kind = source.take(size).decode("latin-1").strip()
+            return
+        self.contents.drivers += re.findall(r"^modules/always/[0-9]+-([\w-]+)\.ko$", name)
         module = MODULE.fullmatch(name)
         is_disk_driver = module is not None and "xen-blkfront." in name.replace("_", "-")
         self.contents.has_disk_driver |= is_disk_driver or name.endswith(NESTED_IMAGES)

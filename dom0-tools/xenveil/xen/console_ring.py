@@ -9,11 +9,12 @@ import mmap
 import struct
 
 from .domains import Domain
-from .libraries import open_foreign_memory
+from .libraries import open_control, open_foreign_memory
 from .xenstore import store
 
 # These offsets and sizes are those of struct xencons_interface. The tests hold them against Xen's header.
 OUT, OUT_SIZE, OUT_PRODUCED = 1024, 2048, 3084
+HVM_PARAM_CONSOLE_PFN = 17
 ONE_PAGE = ctypes.c_size_t(1)
 
 
@@ -28,15 +29,24 @@ def lines_of(page: bytes) -> list[str]:
     return [line.strip() for line in text.decode(errors="replace").split("\n") if line.strip()]
 
 
+def _frame(guest: Domain) -> int:
+    """Xen knows the frame earlier than xenstore does, except for a PV guest."""
+    library, handle = open_control()
+    frame = ctypes.c_uint64()
+    if not library.xc_hvm_param_get(handle, guest.id, HVM_PARAM_CONSOLE_PFN, ctypes.byref(frame)):
+        return frame.value
+    said = store().read(f"/local/domain/{guest.id}/console/ring-ref") or ""
+    return int(said) if said.isdecimal() else 0
+
+
 class ConsoleRing:
     """A mapping of the console's page. Xen cannot free a dead domain until the mapping is closed."""
 
     def __init__(self, guest: Domain):
         library, handle = open_foreign_memory()
-        frame = store().read(f"/local/domain/{guest.id}/console/ring-ref") or ""
         self._address: int | None = None
-        if frame.isdecimal():
-            frames = (ctypes.c_uint64 * 1)(int(frame))
+        if frame := _frame(guest):
+            frames = (ctypes.c_uint64 * 1)(frame)
             self._address = library.xenforeignmemory_map(handle, guest.id, mmap.PROT_READ, ONE_PAGE, frames, None)
 
     def lines(self) -> list[str]:

@@ -5,6 +5,7 @@ import ctypes
 import json
 import re
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,10 +19,11 @@ USERDATA = Path("/var/lib/xen")
 GUEST_REPORT_VERSION = "1"
 GUEST_LAYERS = ("diversity", "lazarus", "flare", "adelie")
 MAX_MODULE_PARTS = 256
+MIGRATION_SUFFIX = re.compile(r"--(incoming|migratedaway)$")
 
 # These describe struct xen_domctl_getdomaininfo. The tests hold them against Xen's headers.
 INFO_ROOM = 256
-DYING, SHUT_DOWN, REASON_SHIFT = 1, 4, 16
+DYING, SHUT_DOWN, PAUSED, REASON_SHIFT = 1, 4, 8, 16
 ENDINGS = {0: "powered off", 1: "rebooted", 3: "crashed", 4: "been stopped by its watchdog"}
 
 
@@ -45,19 +47,47 @@ class Domain(NamedTuple):
             raise XenveilError(f"{path} is corrupt: restart the guest to have it written again")
         return content
 
-    def _build_info(self, key: str) -> Any:
-        return (self._userdata("libxl-json") or {}).get("b_info", {}).get(key)
+    def lasting_name(self, present: Iterable["Domain"]) -> str:
+        """Returns the name without what xl adds during a migration, unless a save file has only made it look so."""
+        bare = MIGRATION_SUFFIX.sub("", self.name)
+        return self.name if any(other.name == bare and other.uuid != self.uuid for other in present) else bare
 
-    def ending(self) -> str | None:
-        """Says how the guest has ended, as in "it has crashed", or returns None if it runs or is only suspended."""
+    def stored_config(self) -> dict[str, Any]:
+        """Returns libxl's JSON of the config that the guest was started with."""
+        return self._userdata("libxl-json") or {}
+
+    def has_updated_config(self) -> bool:
+        """Whether 'xl config-update' has left a config for the next reboot."""
+        return self._userdata_path("xl").exists()
+
+    def is_libvirts(self) -> bool:
+        return self._userdata_path("libvirt-xml").exists()
+
+    def modules_release(self) -> str | None:
+        """Returns the release of the build whose modules' disk libxl has given the guest."""
+        path = self._userdata_path("xenveil-build")
+        return path.read_text().partition(" ")[0] if path.exists() else None
+
+    def _build_info(self, key: str) -> Any:
+        return self.stored_config().get("b_info", {}).get(key)
+
+    def _flags(self) -> int:
         library, handle = open_control()
         info = ctypes.create_string_buffer(INFO_ROOM)
         if library.xc_domain_getinfolist(handle, self.id, 1, info) < 0:
             raise XenveilError("Xen does not list its domains; run the xenveil that came with the running Xen")
         domid, flags = struct.unpack_from("<H2xI", info)
-        if domid == self.id and flags & SHUT_DOWN and (ending := ENDINGS.get(flags >> REASON_SHIFT & 0xFF)):
+        return int(flags) if domid == self.id else DYING
+
+    def is_paused(self) -> bool:
+        return bool(self._flags() & PAUSED)
+
+    def ending(self) -> str | None:
+        """Says how the guest has ended, as in "it has crashed", or returns None if it runs or is only suspended."""
+        flags = self._flags()
+        if flags & SHUT_DOWN and (ending := ENDINGS.get(flags >> REASON_SHIFT & 0xFF)):
             return ending
-        return "been destroyed" if domid != self.id or flags & DYING else None
+        return "been destroyed" if flags & DYING else None
 
     def has_config(self) -> bool:
         """Whether libxl has the guest's config.
@@ -86,10 +116,10 @@ class Domain(NamedTuple):
         return "".join(xenstore.read(f"{stem}-{number}") or "" for number in range(count))
 
     def settings(self) -> dict[str, str]:
-        """Returns xenveil's keys in the guest's config, without their prefix."""
+        """Returns xenveil's keys in the guest's config, and the policy's defaults, without their prefixes."""
         extra = self._build_info("extra") or []
         pairs = (item.removeprefix("xenveil.").partition("=") for item in extra if item.startswith("xenveil."))
-        return {key: value for key, _, value in pairs}
+        return {key.removeprefix("default."): value for key, _, value in pairs}
 
     def layout(self) -> LayoutRecord | None:
         record = self._userdata("xenveil-layout")
@@ -101,6 +131,14 @@ class Domain(NamedTuple):
     def kernel(self) -> Path | None:
         path = self._build_info("kernel")
         return Path(path) if path else None
+
+    def ramdisk(self) -> Path | None:
+        path = self._build_info("ramdisk")
+        return Path(path) if path else None
+
+    def boot_ramdisk(self) -> Path | None:
+        """Returns the ramdisk, unless the guest runs another program than its init."""
+        return None if "rdinit=" in (self._build_info("cmdline") or "") else self.ramdisk()
 
     def layout_time(self) -> int:
         """When libxl wrote the layout record, in seconds since the epoch."""

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from urllib.parse import unquote_to_bytes
 from .. import XenveilError, files
 from .domains import Domain
 from .layouts import LayoutRecord, check_version, field
+from .releases import KERNELS
 
 FOLDER = Path("/var/lib/xenveil/layouts")
 HISTORY_VERSION = 1
@@ -29,6 +31,21 @@ class Boot(NamedTuple):
     kernel: Path | None
     layout: LayoutRecord
 
+    def kernel_files(self) -> list[Path]:
+        """The files that may be this boot's kernel. An upgrade replaces a driver domain's copy, but not the package."""
+        packaged = KERNELS / f"vmlinuz-{self.layout.release}" if self.layout.release else None
+        # A path from a save file could name a pipe or a device.
+        return [path for path in (self.kernel, packaged) if path and path.is_file()]
+
+
+def host_boot_time() -> float:
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def file_stem(name: str) -> str:
+    """Encodes a guest's name as libxl does."""
+    return re.sub(rb"[^\w-]", lambda match: b"%%%02X" % match[0][0], os.fsencode(name)).decode()[:MAX_FILE_NAME]
+
 
 def _decode(text: str) -> str:
     return os.fsdecode(unquote_to_bytes(text))
@@ -40,8 +57,10 @@ def _read(path: Path) -> Iterator[Boot]:
             entry = json.loads(line)
             check_version(entry, HISTORY_VERSION)
             name, kernel = (_decode(field(entry, key, str)) for key in ("name", "kernel"))
-            domid, time = (field(entry, key, int) for key in ("domid", "time"))
-            yield Boot(name, (domid,), time, Path(kernel) if kernel else None, LayoutRecord.parse(entry.get("layout")))
+            domid, started = (field(entry, key, int) for key in ("domid", "time"))
+            yield Boot(
+                name, (domid,), started, Path(kernel) if kernel else None, LayoutRecord.parse(entry.get("layout"))
+            )
         except (ValueError, RecursionError):
             print(f"xenveil: skipping line {number} of {path}, which is corrupt", file=sys.stderr)
 
@@ -65,8 +84,7 @@ def _check_access(folder: Path) -> None:
 def by_name(folder: Path, name: str) -> list[Boot]:
     """Returns the boots of the guest of that name, oldest first."""
     _check_access(folder)
-    encoded = re.sub(rb"[^\w-]", lambda match: b"%%%02X" % match[0][0], os.fsencode(name)).decode()
-    path = folder / f"{encoded[:MAX_FILE_NAME]}.jsonl"
+    path = folder / f"{file_stem(name)}.jsonl"
     return merge([boot for boot in _read(path) if boot.name == name]) if path.exists() else []
 
 

@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: MIT
 """The record of the layout that the domain builder drew for a guest. docs/kaslr.md has the format."""
 
+import re
 from typing import Any, NamedTuple
 
 from .. import XenveilError, seeds
 
 LAYOUT_VERSION = 1
+RELEASE = re.compile(r"[\w.+~-]{1,64}", re.A)
 
 
 class NewerFormatError(XenveilError):
@@ -36,6 +38,7 @@ class LayoutRecord(NamedTuple):
     build_id: str
     units: int = 0
     seed: bytes = b""
+    release: str | None = None
 
     @classmethod
     def parse(cls, record: Any) -> "LayoutRecord":
@@ -48,4 +51,7 @@ class LayoutRecord(NamedTuple):
             raise ValueError(mode)
         slots = field(record, "virtual_slots", int, 1), field(record, "physical_slots", int, 1)
         build_id = bytes.fromhex(field(record, "build_id", str)).hex()
-        return cls(mode, field(record, "virtual_offset", int), *slots, build_id, units, seed)
+        release = field(record, "release", str) if "release" in record else None
+        if release is not None and not RELEASE.fullmatch(release):
+            raise ValueError(release)
+        return cls(mode, field(record, "virtual_offset", int), *slots, build_id, units, seed, release)

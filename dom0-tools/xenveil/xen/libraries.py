@@ -9,7 +9,7 @@ from pathlib import Path
 from .. import XenveilError
 
 
-def _check_dom0() -> None:
+def check_dom0() -> None:
     if not Path("/sys/hypervisor/properties/features").exists():
         raise XenveilError("this machine is not running Xen: run the command in a Xen host's dom0")
     if os.geteuid():
@@ -17,7 +17,7 @@ def _check_dom0() -> None:
 
 
 def open_handle(name: str, function: str, *arguments: object) -> tuple[ctypes.CDLL, ctypes.c_void_p]:
-    _check_dom0()
+    check_dom0()
     try:
         library = ctypes.CDLL(name, use_errno=True)
     except OSError:

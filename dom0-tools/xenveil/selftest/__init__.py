@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: MIT
+"""The throwaway guests of 'xenveil selftest'."""
