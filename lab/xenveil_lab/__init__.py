@@ -3,6 +3,7 @@
 
 from .build import build_folder
 from .common import LabError, Result
+from .devices import NetworkCard, NvmeDisk, PciDevice, UsbController
 from .guest import Guest, HvmGuest
 from .host import Host
 from .initrd import Kernel, make_initrd
@@ -16,8 +17,12 @@ __all__ = [
     "Kernel",
     "LabError",
     "Machine",
+    "NetworkCard",
+    "NvmeDisk",
+    "PciDevice",
     "PlainGuest",
     "Result",
+    "UsbController",
     "build_folder",
     "make_initrd",
 ]

@@ -28,6 +28,8 @@ PYTHON = "usr/lib/python3.11"
 XEN_PROGRAMS = ("xl", "xenstored", "xenconsoled", "xenconsole", "xen-init-dom0", "libxl-save-helper")
 # Xen's hotplug scripts need more than busybox has.
 HOST_PROGRAMS = ("bash", "flock", "losetup", "stat", "python3.11", "addr2line")
+# "xenveil driver-domain" copies these into its images.
+NETWORK_PROGRAMS = ("nft", "dhcpcd", "wpa_supplicant", "wpa_cli")
 # pthread_cancel() loads this library at run time, so no program lists it as a dependency.
 HOST_LIBRARIES = ("libgcc_s.so.1",)
 PYTHON_PACKAGES = "usr/lib/python3/dist-packages"
@@ -77,10 +79,13 @@ def _add_python(root: Path) -> None:
 
 
 def _add_programs(root: Path, xen: Path, hvm: bool) -> None:
+    network = built("lab/network-tools")
     private = next(xen.glob("usr/lib/xen-*/bin"))
     xen_path = ":".join(map(str, (private, xen / "usr/sbin", xen / "usr/bin")))
     programs = {name: _find(name, "/usr/bin:/usr/sbin:/bin:/sbin") for name in HOST_PROGRAMS}
     programs |= {name: _find(name, xen_path) for name in (*XEN_PROGRAMS, "xenstore")}
+    programs |= {name: _find(name, f"{network}/sbin:{network}/usr/sbin") for name in NETWORK_PROGRAMS}
+    programs["xenveil-usb"] = built("usb/bin/xenveil-usb")
     programs["lab-agent"] = built("lab/agents/dom0-agent")
     for name, program in programs.items():
         _copy(program, root / "usr/bin" / name)
@@ -94,7 +99,9 @@ def _add_programs(root: Path, xen: Path, hvm: bool) -> None:
 
     needed = {name: Path("/", LIBRARIES, name) for name in HOST_LIBRARIES}
     for program in *programs.values(), *root.glob(DEVICE_MODEL), *root.glob("usr/lib/python3*/**/*.so"):
-        needed |= libraries_of(program, [xen / LIBRARIES])
+        needed |= libraries_of(
+            program, [xen / LIBRARIES, network / LIBRARIES, network / LIBRARIES.removeprefix("usr/")]
+        )
     for name, library in needed.items():
         _copy(library, root / LIBRARIES / name)
     _copy(Path(LINKER), root / LINKER.lstrip("/"))
@@ -109,6 +116,8 @@ def _stage(root: Path, stock: bool, hvm: bool, files: Mapping[str, Path]) -> Non
     for source, target in {
         HERE / "dom0/etc": "etc",
         HERE / "dom0/init": "init",
+        Path("/etc/services"): "etc/services",
+        Path("/etc/protocols"): "etc/protocols",
         built("xen/etc/xen/scripts"): "etc/xen/scripts",
         built("guest/lib/modules"): "usr/lib/modules",
         built("guest/vmlinuz"): "lab/vmlinuz",

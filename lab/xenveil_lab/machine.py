@@ -7,17 +7,19 @@ so that no path of the user's has to survive its quoting rules.
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .build import built, built_like
 from .common import EMULATED_QEMU, INSTALL_HINT, LabError, tool
+from .devices import PciDevice
 from .dom0_disk import ROOT_LABEL
 from .initrd import Kernel, make_initrd
 
 HOSTS = ("intel", "amd", "kvm")
 MAX_CPUS = 8
+FIRST_SLOT, MAX_DEVICES = 0x10, 12
 MEMORY_RANGE = range(1024, 16 * 1024 + 1)
 # If the machine has more memory than this, Bochs keeps the rest in a file.
 BOCHS_MAX_RESIDENT_MB = 2048
@@ -30,6 +32,12 @@ XEN_ARGS = (
 # On Bochs, the first VMLAUNCH fails without apicv=0. Without cpuidle=0, idle CPUs use MWAIT and keep waking each other.
 BOCHS_QUIRKS = "apicv=0 cpuidle=0 no-real-mode"
 DOM0_ARGS = f"console=hvc0 quiet root=LABEL={ROOT_LABEL} mitigations=off"
+
+# QEMU passes MSI-X through /dev/mem, which xenveil's kernel lacks. So a host with devices runs Debian's, with these.
+PASSTHROUGH_DRIVERS = (
+    *("crc32c_generic", "ahci", "sd_mod", "loop", "bridge", "tun", "e1000e"),
+    *("xenfs", "xen-evtchn", "xen-gntdev", "xen-netback", "xen-pciback"),
+)
 
 # These MSRs are MCG_CAP (two banks, and software recovery), MCG_STATUS, and the registers of both banks.
 MACHINE_CHECK_MSRS = {0x179: 1 << 24 | 2, 0x17A: 0, **dict.fromkeys(range(0x400, 0x408), 0)}
@@ -57,6 +65,8 @@ class Machine:
     memory: int = 2048
     # Whether `disk` boots, through its own boot loader. Its dom0 must then start the lab's agent.
     boots_disk: bool = False
+    # Devices to pass through. With any, the amd host has an IOMMU, and dom0 has what HVM guests need.
+    devices: Sequence[PciDevice] = ()
 
     def check(self) -> None:
         if self.host not in HOSTS:
@@ -69,10 +79,32 @@ class Machine:
             raise LabError(f"cannot emulate {self.cpus} CPUs: use 1 to {MAX_CPUS}")
         if self.host == "kvm":
             _check_kvm()
+        if self.devices and self.host != "amd":
+            raise LabError(f"the {self.host} host has no IOMMU: use the amd host for devices")
+        if len(self.devices) > MAX_DEVICES:
+            raise LabError(f"cannot emulate {len(self.devices)} devices: use up to {MAX_DEVICES}")
+        for image in (image for device in self.devices for image in device.images()):
+            _check_disk(image)
         if self.disk:
             _check_disk(self.disk)
         elif self.boots_disk:
             raise LabError("there is no disk to boot: name one with disk=")
+
+    @property
+    def pci(self) -> list[str]:
+        """The addresses of the devices, as xl takes them."""
+        return [f"00:{FIRST_SLOT + number:02x}.0" for number in range(len(self.devices))]
+
+    def _device_arguments(self, scratch: Path) -> Iterator[str]:
+        if self.devices:
+            # QEMU wants the IOMMU to be made before every device that is behind it.
+            yield from "-machine q35 -vga none -device amd-iommu,intremap=on".split()
+        for number, device in enumerate(self.devices):
+            name = f"device{number}"
+            for index, image in enumerate(device.images()):
+                (scratch / f"{name}-{index}.img").symlink_to(image.resolve())
+                yield from ("-drive", f"if=none,format=raw,id={name}-{index},file={name}-{index}.img")
+            yield from device.arguments(name, f"{FIRST_SLOT + number:#x}")
 
     @property
     def boot_estimate(self) -> int:
@@ -83,8 +115,9 @@ class Machine:
         usual = "lab/stock-xen/boot/xen-*-amd64.gz" if self.stock else "xen/boot/xen.gz"
         (scratch / "boot").mkdir()
         (scratch / "boot/xen").write_bytes(tool("gzip", "-dc", "--", self.hypervisor or built_like(usual)))
-        shutil.copy(built("guest/vmlinuz"), scratch / "boot")
-        make_initrd(scratch / "boot/initrd", Kernel().drivers("ext4", "xen-blkback"))
+        kernel, drivers = (Kernel("debian-dom0"), PASSTHROUGH_DRIVERS) if self.devices else (Kernel(), ())
+        shutil.copy(kernel.folder / "vmlinuz", scratch / "boot")
+        make_initrd(scratch / "boot/initrd", kernel.drivers("ext4", "xen-blkback", *drivers))
         if self.disk:
             (scratch / "user.img").symlink_to(self.disk.resolve())
         return (self._bochs if self.host == "intel" else self._qemu)(scratch, control_tty)
@@ -167,6 +200,7 @@ class Machine:
             *f"{qemu} -accel {accel} -cpu {cpu} -smp {self.cpus} -m {self.memory}".split(),
             *"-display none -monitor none -nic none -no-reboot -serial file:console.log".split(),
             *f"-chardev serial,id=control,path={control_tty} -serial chardev:control".split(),
+            *self._device_arguments(scratch),
             *(word for drive in drives for word in ("-drive", drive)),
             *(() if self.boots_disk else xen),
         ]

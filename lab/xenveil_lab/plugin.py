@@ -98,8 +98,8 @@ class HostBooter:
         wanted = dataclasses.replace(self._defaults, host=host or self._defaults.host, **machine)
         wanted.check()
         wanted = dataclasses.replace(wanted, xen_args=(*self._defaults.xen_args, *machine.get("xen_args", ())))
-        # A host with a user's disk is never shared, because it would keep that disk open while it is idle.
-        if shared and not wanted.disk:
+        # A host with a user's disk or devices is never shared, because it would keep those as a test has left them.
+        if shared and not wanted.disk and not wanted.devices:
             return self.pool.lend(wanted, everything)
         return Host(wanted, everything)
 
