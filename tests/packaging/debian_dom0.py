@@ -36,9 +36,6 @@ class Chroot:
     def __init__(self, root, debs, grub_settings):
         self.root, self.debs = root, debs
         tool("tar", "--no-same-owner", "-C", root, "-xf", root_archive("dom0"))
-        (root / "dev").mkdir(exist_ok=True)
-        # The paths that were left out of this root must not be left out of the packages under test.
-        (root / "etc/dpkg/dpkg.cfg.d/99mmdebstrap").unlink()
         (root / "usr/sbin/grub-probe").rename(root / "usr/sbin/grub-probe.real")
         (root / "usr/sbin/grub-probe").write_text(GRUB_PROBE)
         (root / "etc/default/grub").write_text(f"GRUB_DISTRIBUTOR=Debian\n{grub_settings}\n")

@@ -40,7 +40,7 @@ def add_agent(root):
 def make_root(folder, name, size, *command):
     """Writes an image of that system, with the agent and all of folder/extra. `command` runs on the root first."""
     add_agent(folder / "extra")
-    script = 'mkdir -p root/dev; tar -xf "$0" -C root; cp -r extra/. root; "${@:-true}" root\n'
+    script = 'mkdir -p root; tar -xf "$0" -C root; cp -r extra/. root; "${@:-true}" root\n'
     script += f"/sbin/mke2fs -q -t ext4 -d root debian.img {size}"
     subprocess.run(["fakeroot", "sh", "-ec", script, root_archive(name), *command], cwd=folder, check=True)
     shutil.rmtree(folder / "root")
