@@ -36,6 +36,9 @@ COMMANDS = {
     "symbolize": Command("symbolize", "turn addresses into functions and lines"),
     "initrd": Command("initrd", "write a ramdisk that mounts a guest's root"),
     "driver-domain": Command("driver_domain", "write a driver domain's image and xl config"),
+    "firewall": Command("firewall", "show clients' addresses and rules, or put changed rules in force"),
+    "usb": Command("usb", "list USB devices, give one to a guest, or take it back"),
+    "connect": Command("connect", "keep the clients of driver domains connected"),
     "start": Command("start_stop", "start guests, each after its driver domains"),
     "stop": Command("start_stop", "shut guests down, each before its driver domains", "add_stop_arguments"),
 }

@@ -2,6 +2,7 @@
 """Writes files whole or not at all, and never loses a file that the command has read."""
 
 import contextlib
+import fcntl
 import filecmp
 import itertools
 import os
@@ -130,3 +131,11 @@ def replace_all(contents: Mapping[Path, bytes]) -> dict[Path, Path]:
                 raise XenveilError(f"cannot replace {str(path)!r}: {error.strerror}; no file was changed") from None
         undo.pop_all()
     return {path: kept[target.resolve()] for path, target in targets.items()}
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Waits until no other process is within a block for this path."""
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -5,11 +5,24 @@ import sys
 
 from xenveil_lab import LabError
 
-from . import adelie, boot, diversity, hardening, hosts, khide, loader, page_tables, papers, survival, system
+from . import adelie, boot, diversity, firewall, hardening, hosts, khide, loader, page_tables, papers, survival, system
 
 PARTS = {
     part.__name__.removeprefix("bench."): part.main
-    for part in (loader, boot, khide, diversity, survival, page_tables, adelie, hardening, system, hosts, papers)
+    for part in (
+        loader,
+        boot,
+        khide,
+        diversity,
+        survival,
+        page_tables,
+        adelie,
+        hardening,
+        system,
+        firewall,
+        hosts,
+        papers,
+    )
 }
 
 if not set(sys.argv[1:]) <= set(PARTS):

@@ -373,7 +373,7 @@ def test_command_line(tmp_path, kernels):
     for path, words in (
         (config, "10,000 lines"),
         ("/dev/zero", "limit of 1 MiB"),
-        (tmp_path, "Is a directory"),
+        (kernels, "has no *.cfg and no *.xml"),
         (tmp_path / "none", "check the path"),
     ):
         refused = images.xenveil("check", path)

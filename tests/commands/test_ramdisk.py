@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import BUILD, images
+from support import BUILD, images, release_of
 from xenveil import XenveilError
 from xenveil.commands import check
 from xenveil.kernel import kernel_file
@@ -23,7 +23,7 @@ read_kernel = functools.cache(kernel_file.read)
 
 @pytest.fixture(scope="module")
 def release():
-    return (BUILD / "guest/release").read_text().strip()
+    return release_of()
 
 
 def archive(files):

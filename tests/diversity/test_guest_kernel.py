@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from support import BUILD, CACHE, TOP
+from support import BUILD, CACHE, TOP, release_of
 from support.census import Census
 from support.probing import PROBES, PlainProbed
 from xenveil.kernel import kernel_file
@@ -27,7 +27,7 @@ MODULE_LICENSE("GPL");
 
 
 def release():
-    return (GUEST / "release").read_text().strip()
+    return release_of()
 
 
 def install(root, then=""):

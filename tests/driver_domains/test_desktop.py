@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from support.desktop import DOMAINS, FETCH, SET_UP_DOM0, Desktop
+from support.desktop import DOMAINS, FETCH, SERVER, SET_UP_DOM0, Desktop
 from support.probing import assert_healthy, audit
 from xenveil import LAYERS
 from xenveil_lab import Guest
@@ -158,11 +158,13 @@ def test_client_that_does_not_power_off_is_destroyed_only_by_force(desktop, app)
 
 
 def test_idle_client_goes_on_after_the_loss_of_a_driver_domain(desktop, app, long):
-    """The documented way back is to start the driver domain again, and to save and restore the client."""
+    """The card comes back with its driver domain. For a disk, the client has to be saved and restored as well."""
     app.host.run("xl destroy net; xl destroy storage" if long else "xl destroy net")
     assert [device["state"] for device in devices(app).values()] == ["gone", "gone" if long else "connected"]
     result = app.host.attempt(desktop.command("start"), 1200)
-    assert (result.status, "but vif0 has failed: its backend's domain is gone" in result.output) == (1, True)
+    assert "Reconnected vif0 of app to net." in result.output
+    assert (result.status, "but xvda has failed: its backend's domain is gone" in result.output) == (long, long)
+    assert app.run(f"timeout 60 wget -q -O - http://{SERVER}/file | md5sum") == desktop.checksum
 
     # After 'xl restore -e' the guest has no xl process to monitor it, and 'xenveil stop' must cope with that.
     app.host.run("xl save app /lab/app.saved; xl restore -e /lab/app.saved; rm /lab/app.saved")

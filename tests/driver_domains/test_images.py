@@ -18,7 +18,7 @@ from support import BUILD, BUSYBOX, TOP
 from xenveil import LAYERS, XenveilError
 from xenveil.commands import sequencer
 from xenveil.config import xl_syntax
-from xenveil.ramdisk import installation, module_files
+from xenveil.ramdisk import images, installation, module_files, reader, wifi
 from xenveil_lab.common import tool
 
 ALL_BUT_FLARE = dict.fromkeys(LAYERS, (True, "yes")) | {"flare": (False, "no")}
@@ -63,8 +63,9 @@ def drivers(initrd):
     ("kind", "some"),
     [
         ("net", {"xen-netback", "bridge", "e1000e"}),
+        ("firewall", {"xen-netback", "xen-netfront", "nft_masq"}),
         ("storage", {"xen-blkback", "nvme"}),
-        ("usb", {"xen-blkback", "xhci-pci", "usb-storage"}),
+        ("usb", {"xen-blkback", "xhci-pci", "usb-storage", "usbip-host"}),
     ],
 )
 @pytest.mark.xen
@@ -94,6 +95,26 @@ def test_options_reach_the_config(tmp_path):
     ]
     assert config["cmdline"].endswith("require=kaslr,diversity,lazarus,adelie flare=off adelie.period_ms=5")
     assert "tun" in drivers(tmp_path / "lan.initrd")
+
+
+@pytest.mark.xen
+def test_new_image_is_made_as_the_old_one_was(tmp_path):
+    (networks := tmp_path / "wifi.conf").write_text('network={\nssid="home"\npsk="open sesame"\n}\n')
+    networks.chmod(0o600)
+    make("net", tmp_path, "--wifi", networks, "--driver", "tun")
+    recipe = images.Recipe.of(reader.read(tmp_path / "net.initrd"))
+    assert (recipe.kind, recipe.routes, recipe.wifi) == ("net", True, wifi.config_from(networks))
+    assert recipe.drivers == drivers(tmp_path / "net.initrd")[:-2]
+
+
+@pytest.mark.qemu
+def test_drivers_are_found_by_a_devices_alias():
+    (folder,) = BUILD.glob("lab/debian-dom0/lib/modules/*")
+    modules = module_files.ModuleFiles(folder)
+    assert modules.for_device("pci:v000010ECd00008168sv00001043sd00008677bc02sc00i00") == ["realtek", "r8169"]
+    wireless = modules.for_device("pci:v00008086d00002723sv00008086sd00000084bc02sc80i00")
+    assert {"iwlwifi", "iwlmvm", "mac80211", "ccm", "cmac"} <= {path.stem for path in modules.in_order(wireless)}
+    assert modules.for_device("pci:v0000FFFEd0000FFFEsv00000000sd00000000bcFFsc00i00") == []
 
 
 @pytest.mark.parametrize(("without", "ending"), [("lazarus", " lazarus=off pti=off"), ("lazarus,flare", " flare=off")])
@@ -191,6 +212,8 @@ DEBIAN = BUILD / "lab/debian-6.12"
         (["--vif", "brdge=x"], 1, 'write "bridge=VALUE"'),
         (["--pci", "banana"], 1, "no PCI address"),
         (["--memory", "16"], 1, "--memory 128 or more"),
+        (["-o", "/etc/xen/auto/"], 1, "write to /etc/xenveil/auto"),
+        (["--wifi", "/absent"], 1, "check the path"),
         (["--name", "Domain-0"], 1, "dom0's name"),
         (["--name", "../up"], 2, "start with a letter"),
         (["--period", "0"], 2, "milliseconds"),

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from support import TOP
+from support import TOP, release_of
 from support.debian_root import make_root, root_archive
 from support.probing import SELFTESTS
 from support.subjects import full_kernel
@@ -42,7 +42,7 @@ class Server(Guest):
 @contextlib.contextmanager
 def server_host(boot_host, folder):
     kernel = full_kernel()
-    release = (kernel / "release").read_text().strip()
+    release = release_of(kernel)
     subprocess.run([TOP / "scripts/build-boot-files", kernel, folder / "ours"], check=True)
     shutil.copytree(FILES / "root", folder / "extra")
     for program in SELFTESTS:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import kspp
-from support import BUILD, CACHE, TOP
+from support import BUILD, CACHE, TOP, release_of
 from support.probing import assert_healthy
 from xenveil_lab import Kernel, PlainGuest, make_initrd
 
@@ -81,7 +81,7 @@ def test_full_kernel_loses_no_driver_or_feature_unawares(full):
 
 def test_signed_modules_load_untainted_and_another_builds_do_not(tmp_path):
     (ours,) = Kernel().modules("dummy")
-    release = (BUILD / "guest/release").read_text().strip()
+    release = release_of()
     assert re.fullmatch(r"6\.[0-9.]+-xenveil-[0-9a-f]{12}", release)
     unsigned = ours.read_bytes().removesuffix(b"~Module signature appended~\n")
     (tmp_path / "unsigned.ko").write_bytes(unsigned)

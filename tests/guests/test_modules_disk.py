@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support import BUILD, TOP
+from support import BUILD, TOP, release_of
 from support.probing import PROBES, assert_healthy, assert_refused, make_disk
 from support.save_files import write_at
 from support.subjects import full_kernel
@@ -28,7 +28,7 @@ UUID = "78766c62-0000-4000-8000-000000000004"
 
 @pytest.fixture(scope="module")
 def release():
-    return (BUILD / "guest/release").read_text().strip()
+    return release_of()
 
 
 @pytest.fixture(scope="module")
@@ -72,10 +72,10 @@ def host(shared_host, release):
 class Protected(Guest):
     """A guest whose config is what 'xenveil protect' makes of one that boots with pygrub."""
 
-    def __init__(self, host, disks="['/lab/work.img,raw,xvda,rw']", root="/dev/xvda", memory=160):
+    def __init__(self, host, disks="['/lab/work.img,raw,xvda,rw']", root="/dev/xvda", memory=160, args=""):
         super().__init__(host, "work")
         host.put("old.cfg", f"name = 'work'\nmemory = {memory}\nbootloader = 'pygrub'\ndisk = {disks}\n".encode())
-        self.text = host.run(f"xenveil protect old.cfg --root {root} --append 'quiet {SLOWLY}' 2>/dev/null")
+        self.text = host.run(f"xenveil protect old.cfg --root {root} --append 'quiet {SLOWLY} {args}' 2>/dev/null")
 
     def config(self):
         return self.text
@@ -138,7 +138,7 @@ def test_guest_keeps_its_modules_over_a_restore_and_gets_the_newest_at_a_reboot(
 
 @pytest.mark.long
 def test_guest_saved_on_the_small_kernel_reboots_into_the_full_one(host, release, tmp_path):
-    upgrade = (full_kernel() / "release").read_text().strip()
+    upgrade = release_of(full_kernel())
     subprocess.run([TOP / "scripts/build-boot-files", full_kernel(), tmp_path], check=True)
     running = "modprobe veth; uname -r; cat /lib/modules/$(uname -r)/kernel/.release"
     with Protected(host, memory=256) as guest:
@@ -267,3 +267,10 @@ def test_root_is_found_on_lvm_and_luks(host, boot_files, tmp_path, steps, root, 
     devices = guest.run("ls -d /sys/block/dm-*").split()
     assert guest.run("cat /run/udev/data/*").count("DM_UDEV_PRIMARY_SOURCE_FLAG=1") == len(devices)
     assert_healthy(guest)
+
+
+@pytest.mark.long
+def test_guest_that_asks_for_usb_devices_is_ready_for_them(host):
+    with Protected(host, args="xenveil.usb=on") as guest:
+        assert "vhci_hcd" in guest.run("cat /proc/modules")
+        host.run(f"until xenstore-exists /local/domain/{guest.domid}/data/xenveil/takes-usb; do sleep 0.2; done", 60)

@@ -16,7 +16,7 @@ from xenveil import XenveilError, outputs
 from xenveil.commands import check, protect
 from xenveil.config import xl_syntax
 from xenveil.config.conversion import Wishes
-from xenveil.config.protection import Protection
+from xenveil.config.protection import Protection, protection_on
 from xenveil.xen.host import Host
 
 SAMPLES = Path(__file__).with_name("configs")
@@ -189,13 +189,13 @@ def test_host_decides_on_khide_alone(make_host, write, capsys, monkeypatch):
     # Only root may ask a host, and this one is made of files.
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     amd = make_host("no_vmx")
-    assert protect._protection_on(make_host(), []).layers == USUAL
-    protection = protect._protection_on(amd, [])
+    assert protection_on(make_host(), []).layers == USUAL
+    protection = protection_on(amd, [])
     assert (protection.layers, "leaving out khide" in capsys.readouterr().err) == ([*USUAL[:3], *USUAL[4:]], True)
     with pytest.raises(XenveilError, match="to drop that, add --without khide"):
         protect.convert(write(f"{PLAIN}type = 'pvh'\nkhide = 1\n"), Wishes(protection, Path(NEWEST)), [], amd)
     with pytest.raises(XenveilError, match=r"cannot give kaslr: .*install xenveil-hypervisor"):
-        protect._protection_on(make_host("stock_xen"), [])
+        protection_on(make_host("stock_xen"), [])
 
 
 def test_guest_too_small_for_the_kernel_is_refused(write, tmp_path):

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from support import BUILD, TOP
+from support import BUILD, TOP, release_of
 from xenveil.xen.releases import KERNELS, NEWEST
 
 pytestmark = [pytest.mark.xen, pytest.mark.long]
@@ -19,7 +19,7 @@ LEFTOVERS = "xl list | tail -n +3; losetup -a; find /var -name '*selftest*'"
 def boot_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("boot")
     subprocess.run([TOP / "scripts/build-boot-files", BUILD / "guest", folder], check=True)
-    return {f"{KERNELS}/{(BUILD / 'guest/release').read_text().strip()}": folder}
+    return {f"{KERNELS}/{release_of()}": folder}
 
 
 @pytest.mark.parametrize("machine", ["intel", "amd"])

@@ -2,31 +2,23 @@
 """The full kernel is installed under guests and a driver domain that run the small one."""
 
 import json
-import shutil
 import subprocess
 
 import pytest
 
-from support import BUILD, TOP
+from support import BUILD, TOP, release_of
 from support.desktop import CLIENT, SERVER, SET_UP_DOM0
-from support.probing import make_disk
+from support.probing import make_agent_root
 from support.subjects import full_kernel
 from xenveil.xen.releases import KERNELS, NEWEST
 from xenveil_lab import Guest
-from xenveil_lab.initrd import GUEST_AGENT, add_busybox
 
 pytestmark = [pytest.mark.xen, pytest.mark.long]
 
 # QEMU has to translate a module's code again after every move.
 PERIOD = 1000
-# Linux runs /sbin/poweroff and /sbin/reboot when dom0 asks for those.
-INIT = "#!/bin/sh\nmount -t proc proc /proc\nmount -t sysfs sysfs /sys\nexec /guest-agent\n"
 GUESTS = ("alone", "client", "stored")
 CONFIG = "name = '{0}'\nmemory = 256\nbootloader = 'pygrub'\ndisk = ['/lab/{0}.img,raw,xvda,rw']\n"
-
-
-def release_of(kernel):
-    return (kernel / "release").read_text().strip()
 
 
 def packaged(kernel, folder):
@@ -40,26 +32,15 @@ def packaged(kernel, folder):
     }
 
 
-def make_root(folder):
-    add_busybox(root := folder / "root")
-    shutil.copy(BUILD / GUEST_AGENT, root)
-    for name, text in {"init": INIT, "poweroff": "#!/bin/sh\nexec busybox poweroff -f\n"}.items():
-        (root / "usr/bin" / name).unlink()
-        (root / "usr/bin" / name).write_text(text)
-        (root / "usr/bin" / name).chmod(0o755)
-    return make_disk(folder / "root.img", root)
-
-
 @pytest.fixture(scope="module")
 def host(boot_host, tmp_path_factory):
-    files = {"/lab/root.img": make_root(tmp_path_factory.mktemp("root"))}
+    files = {"/lab/root.img": make_agent_root(tmp_path_factory.mktemp("root"))}
     for kernel in BUILD / "guest", full_kernel():
         files |= packaged(kernel, tmp_path_factory.mktemp("boot"))
     with boot_host("amd", files=files, memory=3072, shared=False) as running:
-        running.run(f"mkdir www; {SET_UP_DOM0}\nln -sfn {release_of(BUILD / 'guest')} {NEWEST}")
+        running.run(f"mkdir www; {SET_UP_DOM0}\nln -sfn {release_of()} {NEWEST}")
         running.run(
-            f"xenveil driver-domain net -o all --vif bridge=xenbr0 --without khide"
-            f" --period {PERIOD} --driver veth"
+            f"xenveil driver-domain net -o all --vif bridge=xenbr0 --without khide" f" --period {PERIOD} --driver veth"
         )
         for name in GUESTS:
             running.put(
@@ -82,7 +63,7 @@ def found(host, name):
 
 
 def test_guests_are_brought_over_and_an_old_oops_can_still_be_read(host):
-    old, new = release_of(BUILD / "guest"), release_of(full_kernel())
+    old, new = release_of(), release_of(full_kernel())
     assert kernels(host) == {name: {"release": old, "outdated": False} for name in ("net", *GUESTS)}
     found(host, "alone").run("echo l >/proc/sysrq-trigger")
     host.put("old.log", found(host, "alone").run("dmesg | tail -n 40").encode())

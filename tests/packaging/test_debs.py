@@ -12,7 +12,7 @@ import tarfile
 import pytest
 
 from debian_dom0 import SERIES
-from support import BUILD
+from support import BUILD, release_of
 from xenveil.commands import doctor
 from xenveil.xen.host import Host
 from xenveil.xen.releases import KERNELS
@@ -37,7 +37,7 @@ def contents(debs):
 
 
 def release():
-    return (BUILD / "guest/release").read_text().strip()
+    return release_of()
 
 
 def test_kernel_code_is_for_root_alone(contents):
@@ -73,7 +73,8 @@ def test_no_maintainer_script_stops_the_guests(contents):
     """debhelper's default is to restart a unit at an upgrade, and stopping ours shuts the host's guests down."""
     control_files = tool("dpkg-deb", "--ctrl-tarfile", contents["xenveil"][0])
     assert b"daemon-reload" in control_files
-    assert not re.search(rb"deb-systemd-invoke|systemctl.*(stop|start)", control_files)
+    calls = re.findall(rb"(?:deb-systemd-invoke|systemctl.*(?:stop|start)).*", control_files)
+    assert set(re.findall(rb"xenveil-(\w+)\.service", b"".join(calls))) == {b"watch", b"connect"}
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_packages_upgrade_those_of_the_last_release(dom0, released_debs, debs):
         f"diversion of {XL_MANUAL} to /usr/lib/xenveil/stock/xl.cfg.5.gz by xenveil-toolstack"
     }
     assert "khide_memory" in dom0.run(f"zcat {XL_MANUAL}")
-    assert dom0.run(conffiles) == released_conffiles != ""
+    assert dom0.run(conffiles) == f"/etc/apt/apt.conf.d/80xenveil-updates \n{released_conffiles}"
     assert dom0.run("find /etc -name '*xenveil*.dpkg-*'") == ""
     assert dom0.run("cat /etc/xenveil/auto/work.cfg") == "# the operator was here\n"
     assert dom0.run("readlink -e /lib/systemd/system/multi-user.target.wants/xenveil*").endswith("-domains.service\n")

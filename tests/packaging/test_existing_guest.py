@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from debian_dom0 import APT, Chroot
-from support import BUILD, TOP
+from support import BUILD, TOP, release_of
 from support.debian_root import add_agent, root_archive
 from support.probing import assert_healthy, audit
 from support.subjects import full_kernel
@@ -84,7 +84,7 @@ def test_one_command_protects_it_and_its_old_config_still_boots(disk, machine, o
         host.run(f"xenveil protect --in-place {CONFIG} {options}")
         with FromFile(host, CONFIG) as guest:
             assert_serves(guest)
-            assert guest.run("uname -r") == (BUILD / "kernels/full/release").read_text().strip()
+            assert guest.run("uname -r") == release_of(BUILD / "kernels/full")
             active = [name for name, layer in guest.layers().items() if layer["active"]]
             assert active == [name for name in LAYERS if name != "khide" or machine == "intel"]
             assert audit(guest)["failed"] == []

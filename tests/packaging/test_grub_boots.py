@@ -57,7 +57,6 @@ def pack_guest(folder, target):
     """Packs a root for xen-tools, which gives up unless Debian's kernel seems installed there or can be fetched."""
     folder.mkdir()
     tool("tar", "--no-same-owner", "-C", folder, "-xf", root_archive("debian"))
-    (folder / "dev").mkdir(exist_ok=True)
     shutil.copy(BUILD / "lab/debian-6.1/vmlinuz", folder / "boot/vmlinuz-6.1")
     (folder / "boot/initrd.img-6.1").touch()
     with (folder / "var/lib/dpkg/status").open("a") as status:
@@ -126,6 +125,11 @@ def test_guests_and_their_driver_domains_come_back_after_a_reboot(step):
     assert [device["backend"]["name"] for device in domains["app"]["devices"]] == ["net", "storage"]
     stopped = re.findall(r"^Stopped (\w+)\.$", step("stopped"), re.M)
     assert (set(stopped[:2]), set(stopped[2:])) == ({"app", "work"}, {"net", "storage"})
+
+
+def test_packaged_service_reconnects_a_client_and_the_packages_have_what_images_need(step):
+    assert "Reconnected vif0 of app to net." in step("reconnect")
+    assert step("other-kinds").count("Wrote ") == 2
 
 
 def test_unmodified_libvirt_starts_a_protected_guest(step):

@@ -10,3 +10,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "xenv
 BUSYBOX = BUILD / "lab/busybox/bin/busybox"
 XEN_SERIES = (TOP / "xen-patches/upstream").read_text().strip()
 DEBUG_XEN = BUILD / "xen-debug/boot/xen.gz"
+
+
+def release_of(kernel: Path = BUILD / "guest") -> str:
+    return (kernel / "release").read_text().strip()

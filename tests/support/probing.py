@@ -4,6 +4,7 @@
 import errno
 import io
 import json
+import shutil
 import subprocess
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from elftools.elf.elffile import ELFFile
 from support import BUILD
 from xenveil.xen.hypervisor import STATUS_FIELDS
 from xenveil_lab import Guest, PlainGuest
+from xenveil_lab.initrd import GUEST_AGENT, add_busybox
 
 PROBES = BUILD / "probes"
 SELFTESTS = sorted(BUILD.glob("selftests/[!.]*"))
@@ -176,3 +178,15 @@ def assert_refused(guest, *words, result=None):
     assert result.status != 0
     assert any(all(word in line for word in words) for line in result.output.splitlines()), result.output
     assert guest.host.run("xl list | tail -n +3; ls /var/lib/xen | grep -v '^userdata-.\\.0\\.' || true") == ""
+
+
+def make_agent_root(folder):
+    """Returns a disk with busybox, whose init runs the lab's agent. Linux runs its poweroff when dom0 asks for that."""
+    add_busybox(root := folder / "root")
+    shutil.copy(BUILD / GUEST_AGENT, root)
+    init = "mount -t proc proc /proc\nmount -t sysfs sysfs /sys\nexec /guest-agent"
+    for name, text in {"init": init, "poweroff": "exec busybox poweroff -f"}.items():
+        (root / "usr/bin" / name).unlink()
+        (root / "usr/bin" / name).write_text(f"#!/bin/sh\n{text}\n")
+        (root / "usr/bin" / name).chmod(0o755)
+    return make_disk(folder / "root.img", root)

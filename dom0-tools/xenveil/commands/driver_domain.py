@@ -8,21 +8,24 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import XenveilError, outputs, printable
+from .. import XenveilError, outputs, print_error, printable
 from ..config import xl_devices
 from ..config.guest_config import Findings, Text
 from ..config.kernel_parameters import MAX_PERIOD_MS
-from ..config.protection import ON_CRASH, Protection
+from ..config.protection import ON_CRASH, Protection, protection_on
 from ..config.xl_syntax import string
-from ..ramdisk import images, reader
+from ..ramdisk import images, reader, wifi
 from ..ramdisk.guest_kernel import GuestKernel
 from ..ramdisk.initramfs import Initramfs
 from ..xen.domains import Domain
+from ..xen.host import Host
 from ..xen.releases import NEWEST
 from . import options
 
 DEFAULT_MEMORY_MB, LEAST_MEMORY_MB = 256, 128
-PCI_ADDRESS = r"(?i)([0-9a-f]{1,4}:)?[0-9a-f]{1,2}:[0-9a-f]{1,2}\.[0-7*]($|[,@])"
+PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,4}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})\.([0-7*])(?:$|[,@])", re.I)
+# The guests that are named in this folder are started in no order, and saved when the host stops.
+XENDOMAINS_FOLDER = Path("/etc/xen/auto")
 # For each kind of domain, the xl key that gives it a device from dom0, and an example of that key's value.
 DEVICE_KEYS = {"net": ("vif", "bridge=xenbr0"), "storage": ("disk", "vdev=xvda,target=/dev/vg/guests")}
 
@@ -41,6 +44,12 @@ class DriverDomain(NamedTuple):
     memory_mb: int | None = None
     period_ms: int | None = None
     without: Sequence[str] = ()
+    dhcp: bool = False
+    wifi: Path | None = None
+
+    @property
+    def is_hvm(self) -> bool:
+        return bool(self.pci) or self.kind == "usb"
 
     @property
     def layers(self) -> list[str]:
@@ -52,10 +61,14 @@ def _check(domain: DriverDomain) -> None:
         raise XenveilError("--period has no meaning without adelie; drop one of them")
     if domain.memory_mb and domain.memory_mb < LEAST_MEMORY_MB:
         raise XenveilError(f"the image runs from memory; give --memory {LEAST_MEMORY_MB} or more")
+    if (domain.dhcp or domain.wifi) and domain.kind != "net":
+        raise XenveilError("--dhcp and --wifi are for the kind net; drop them")
+    if domain.pci and domain.kind == "firewall":
+        raise XenveilError("a firewall is to stay away from hardware; give --pci to 'driver-domain net --dhcp'")
     if domain.name == "Domain-0":
         raise XenveilError("Domain-0 is dom0's name; choose another --name")
     for spec in domain.pci:
-        if not re.match(PCI_ADDRESS, spec):
+        if not PCI_ADDRESS.match(spec):
             raise XenveilError(f"{spec!r} is no PCI address; write it as lspci does, such as 03:00.0")
     findings = Findings()
     for spec in domain.vif:
@@ -71,15 +84,22 @@ def _cmdline(domain: DriverDomain) -> Iterator[str]:
         yield f"adelie.period_ms={domain.period_ms}"
 
 
-def _config(domain: DriverDomain, stem: Path) -> Iterator[str]:
-    protection, hvm = Protection(domain.without), bool(domain.pci) or domain.kind == "usb"
+def _memory_mb(domain: DriverDomain, image: Initramfs) -> int:
+    """During the boot the image is in memory twice. Firmware can make it large."""
+    if domain.kind == "firewall":
+        return domain.memory_mb or LEAST_MEMORY_MB
+    return domain.memory_mb or max(DEFAULT_MEMORY_MB, LEAST_MEMORY_MB + (image.size() >> 25) * 64 + 64)
+
+
+def _config(domain: DriverDomain, stem: Path, memory_mb: int) -> Iterator[str]:
+    protection, hvm = Protection(domain.without), domain.is_hvm
     yield f"# From 'xenveil driver-domain {domain.kind}'. Its clients' devices have backend={domain.name}."
     if domain.drivers:
         yield f"# Its image also has these, from --driver: {string(' '.join(domain.drivers))}"
     yield f"name = {string(domain.name)}"
     yield f"type = {string('hvm' if hvm else 'pvh')}"
     yield "driver_domain = 1"
-    yield f"memory = {domain.memory_mb or DEFAULT_MEMORY_MB}"
+    yield f"memory = {memory_mb}"
     yield f"kernel = {string(f'{stem}.vmlinuz')}"
     yield f"ramdisk = {string(f'{stem}.initrd')}"
     yield f"cmdline = {string(' '.join(_cmdline(domain)))}"
@@ -87,10 +107,12 @@ def _config(domain: DriverDomain, stem: Path) -> Iterator[str]:
     yield f"khide = {protection.khide}"
     yield f"on_crash = {string(ON_CRASH)}"
     if hvm:
-        yield from ('vga = "none"', "vnc = 0")
+        # Each device that QEMU emulates is a way for the domain to attack it.
+        yield from ('vga = "none"', "vnc = 0", 'device_model_args_hvm = ["-machine", "i8042=off"]')
     # Without seize=1 the domain would not start after a reboot of the host, as dom0's driver has the device again.
     pci = [spec if "seize=" in spec else f"{spec},seize=1" for spec in domain.pci]
-    for key, values in ("pci", pci), ("vif", domain.vif), ("disk", domain.disk):
+    vif = [f"{spec},type=vif" if hvm and "type=" not in spec else spec for spec in domain.vif]
+    for key, values in ("pci", pci), ("vif", vif), ("disk", domain.disk):
         if values:
             yield f"{key} = [{', '.join(map(string, values))}]"
     if not (domain.pci or domain.vif or domain.disk):
@@ -103,14 +125,35 @@ def _write_image(stem: Path, kernel: GuestKernel, image: Initramfs) -> None:
     outputs.write_secret(Path(f"{stem}.initrd"), image.pack())
 
 
-def write(domain: DriverDomain, output: Path) -> str:
+def _drivers_for_devices(domain: DriverDomain, kernel: GuestKernel, host: Host) -> Iterator[str]:
+    """Only the dom0 that has the devices can tell what they are."""
+    for found in filter(None, map(PCI_ADDRESS.match, domain.pci if host.is_dom0 else ())):
+        segment, bus, slot, function = (part or "0" for part in found.groups())
+        address = f"{segment:0>4}:{bus:0>2}:{slot:0>2}.{function}".lower()
+        if not (aliases := sorted(host.root.glob(f"sys/bus/pci/devices/{address}/modalias"))):
+            raise XenveilError(f"this host has no PCI device {address}; see 'lspci'")
+        for alias in aliases:
+            yield from kernel.drivers_for(alias.read_text().strip())
+
+
+def write(domain: DriverDomain, output: Path, host: Host) -> str:
     """Writes the domain's files, and returns a sentence for the user that says what was done."""
     _check(domain)
-    stem = Path(os.path.abspath(output)) / domain.name
-    config = "".join(f"{line}\n" for line in _config(domain, stem)).encode()
+    if output.resolve().is_relative_to(XENDOMAINS_FOLDER.resolve()):
+        raise XenveilError(f"xendomains would start {output} in no order; write to /etc/xenveil/auto")
+    domain = domain._replace(without=list(protection_on(host, domain.without).without))
+    if domain.kind == "firewall" and not domain.vif:
+        domain = domain._replace(vif=["backend=net,untrusted"])
     kernel = GuestKernel(domain.kernel, domain.modules, domain.layers)
-    image = images.of_driver_domain(domain.kind, kernel, domain.drivers)
+    drivers = [*_drivers_for_devices(domain, kernel, host), *domain.drivers]
+    routes = domain.kind == "firewall" or domain.dhcp or bool(domain.wifi)
+    recipe = images.Recipe(domain.kind, drivers, routes, wifi.config_from(domain.wifi) if domain.wifi else None)
+    image = images.of_driver_domain(recipe, kernel)
+    for driver in kernel.lacking_firmware:
+        print_error(f"/lib/firmware has nothing for {driver}; if the device needs it, install it and run this again")
 
+    stem = Path(os.path.abspath(output)) / domain.name
+    config = "".join(f"{line}\n" for line in _config(domain, stem, _memory_mb(domain, image))).encode()
     target = Path(f"{stem}.cfg")
     differs = target.is_file() and target.read_bytes() != config
     with outputs.all_or_nothing(stem.parent) as scratch:
@@ -125,8 +168,7 @@ class Image(NamedTuple):
     """The files that a running driver domain was started from, and what they were made with."""
 
     stem: Path
-    kind: str
-    drivers: Sequence[str]
+    recipe: images.Recipe
     layers: Sequence[str]
 
 
@@ -135,16 +177,14 @@ def image_of(guest: Domain) -> Image | None:
     kernel, ramdisk = guest.kernel(), guest.ramdisk()
     if not kernel or kernel.suffix != ".vmlinuz" or ramdisk != kernel.with_suffix(".initrd") or not ramdisk.is_file():
         return None
-    contents = reader.read(ramdisk)
-    if contents.kind not in images.KINDS:
-        return None
-    return Image(kernel.with_suffix(""), contents.kind, contents.drivers, sorted(guest.required_layers()))
+    recipe = images.Recipe.of(reader.read(ramdisk))
+    return Image(kernel.with_suffix(""), recipe, sorted(guest.required_layers())) if recipe else None
 
 
 def remake(old: Image) -> None:
     """Replaces the image by one of the newest kernel. The config stays as it is."""
     kernel = GuestKernel(NEWEST / "vmlinuz", None, old.layers)
-    image = images.of_driver_domain(old.kind, kernel, old.drivers)
+    image = images.of_driver_domain(old.recipe, kernel)
     with outputs.all_or_nothing(old.stem.parent) as scratch:
         _write_image(scratch / old.stem.name, kernel, image)
 
@@ -156,7 +196,7 @@ def _name(text: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", choices=tuple(images.KINDS), metavar="KIND", help="net, storage or usb")
+    parser.add_argument("kind", choices=tuple(images.KINDS), metavar="KIND", help="net, firewall, storage or usb")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write to")
     parser.add_argument("--name", type=_name, help="of the domain and its files (default: its kind)")
     for flag, metavar, meaning in (
@@ -165,6 +205,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--disk", "SPEC", "a disk from another domain, as in xl's disk"),
     ):
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=meaning)
+    parser.add_argument("--dhcp", action="store_true", help="take an address by DHCP, and route in place of bridging")
+    parser.add_argument("--wifi", type=Path, metavar="FILE", help="the same over Wi-Fi, with this wpa_supplicant.conf")
     memory, period = options.number("MiB"), options.number("milliseconds", MAX_PERIOD_MS)
     parser.add_argument("--memory", dest="memory_mb", type=memory, metavar="MIB", help=f"default: {DEFAULT_MEMORY_MB}")
     parser.add_argument("--period", dest="period_ms", type=period, metavar="MS", help="between moves (default: 20)")
@@ -174,4 +216,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     domain = DriverDomain(*(getattr(args, field) for field in DriverDomain._fields))
-    print(printable(write(domain._replace(name=args.name or args.kind), args.output)))
+    print(printable(write(domain._replace(name=args.name or args.kind), args.output, Host())))

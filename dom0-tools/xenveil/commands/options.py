@@ -5,10 +5,10 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from .. import LAYERS
+from .. import LAYERS, printable
 
 UNLIMITED = 10**9
 
@@ -53,9 +53,9 @@ def add_image_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--modules", type=Path, metavar="DIR", help="default: that kernel's lib/modules/RELEASE")
 
 
-def add_timeout(parser: argparse.ArgumentParser) -> None:
+def add_timeout(parser: argparse.ArgumentParser, default: int = 300) -> None:
     meaning = "for each wait (default: %(default)s)"
-    parser.add_argument("--timeout", type=number("seconds"), default=300, metavar="S", help=meaning)
+    parser.add_argument("--timeout", type=number("seconds"), default=default, metavar="S", help=meaning)
 
 
 def add_boot_files(parser: argparse.ArgumentParser, default: Path) -> None:
@@ -65,6 +65,12 @@ def add_boot_files(parser: argparse.ArgumentParser, default: Path) -> None:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def print_report(args: argparse.Namespace, report: Mapping[str, object], lines: Iterable[str]) -> None:

@@ -12,7 +12,7 @@ from .. import LAYERS, XenveilError, outputs, print_error, printable
 from ..config import libvirt_conversion, settings, xl_conversion
 from ..config.conversion import MODULES_IMAGE, Wishes
 from ..config.guest_config import ConfigError, Findings, GuestConfig
-from ..config.protection import Protection
+from ..config.protection import Protection, protection_on
 from ..kernel import command_line
 from ..xen.host import Host
 from ..xen.releases import NEWEST
@@ -26,22 +26,6 @@ class Result(NamedTuple):
     old: bytes
     new: bytes
     notes: list[str]
-
-
-def _protection_on(host: Host, without: Sequence[str]) -> Protection:
-    """Leaves out KHide if the host cannot give it. What keeps a host from any other layer can be mended."""
-    wanted = Protection(without)
-    if not host.is_dom0:
-        return wanted
-    if os.geteuid():
-        raise XenveilError("only root may ask Xen which layers this host can give; use sudo")
-    for layer in wanted.layers:
-        if layer != "khide" and (obstacle := host.obstacle(layer)):
-            raise XenveilError(f"this host cannot give {layer}: {obstacle}")
-    if wanted.khide and (obstacle := host.obstacle("khide")):
-        print_error(f"leaving out khide: {obstacle}")
-        return Protection([*without, "khide"])
-    return wanted
 
 
 def _refuse_to_weaken(config: GuestConfig, protection: Protection, without: Sequence[str]) -> None:
@@ -141,7 +125,7 @@ def run(args: argparse.Namespace) -> None:
     if len(args.configs) > MAX_CONFIGS:
         raise XenveilError(f"that is over the limit of {MAX_CONFIGS:,} configs; protect them in several runs")
     host, boot_files = Host(), Path(os.path.abspath(args.boot_files))
-    protection = _protection_on(host, args.without)
+    protection = protection_on(host, args.without)
     if host.is_dom0 and not (boot_files / MODULES_IMAGE).is_file():
         raise XenveilError(f"there is no guest kernel in {str(boot_files)!r}; install xenveil-guest-kernel-RELEASE")
 

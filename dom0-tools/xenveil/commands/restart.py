@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import XenveilError, outputs, print_error, printable
 from ..kernel import kernel_file
-from ..xen import boot_watch, devices, domains, layers, libraries, policy, releases, rules, xl
+from ..xen import devices, domains, layers, libraries, policy, releases, rules, xl
 from ..xen.domains import Domain
 from ..xen.host import Host
 from ..xen.hypervisor import Hypervisor
@@ -101,10 +101,7 @@ class Rollout:
             raise XenveilError(f"there is no guest kernel in {releases.NEWEST}; install xenveil-guest-kernel-RELEASE")
         self.newest = newest
         self._guests = {guest.name: guest for guest in domains.guests() if guest.has_config() and not guest.ending()}
-        self._backends = {
-            guest.name: sorted({each["backend"]["name"] or "" for each in devices.of(guest) if each["backend"]["id"]})
-            for guest in (domains.DOM0, *self._guests.values())
-        }
+        self._backends = {guest.name: devices.servers_of(guest) for guest in (domains.DOM0, *self._guests.values())}
         try:
             self._order = list(graphlib.TopologicalSorter(self._backends).static_order())
         except graphlib.CycleError as error:
@@ -173,11 +170,8 @@ class Rollout:
     def _member(self, guest: Domain) -> sequencer.Member:
         # The config stays in this file until the guest runs again, so that a failure loses nothing.
         path = self._folder / f"{guest.id}.cfg"
-        config = _live_config(guest)
-        outputs.write_secret(path, [json.dumps(config, indent=2).encode()])
-        serves = config["c_info"].get("driver_domain") == "True"
-        launch = boot_watch.Launch(guest.kernel(), guest.boot_ramdisk(), config["c_info"]["type"] == "hvm", serves)
-        return sequencer.Member(path, guest.name, self._backends[guest.name], launch, None)
+        outputs.write_secret(path, [json.dumps(_live_config(guest), indent=2).encode()])
+        return sequencer.running_member(guest, path)
 
     def _active(self, guest: Domain) -> set[str]:
         return {name for name, layer in layers.by_name(layers.of(guest, self._xen)).items() if layer["active"]}
@@ -227,12 +221,12 @@ class Rollout:
             yield f"Restarted {name}."
             return
 
-        members = {guest: self._member(guest) for guest in family}
         for guest in renewed:
             if image := driver_domain.image_of(guest):
                 driver_domain.remake(image)
                 yield f"Remade the image of {guest.name}."
 
+        members = {guest: self._member(guest) for guest in family}
         failures, stuck = [], []
         for guest in reversed(family):
             try:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from .. import XenveilError
 from ..config import folders
 from ..config.guest_config import ConfigError, Findings, GuestConfig
+from ..network import upkeep
 from ..xen import boot_watch, devices, domains, xl
 from . import check
 
@@ -52,6 +53,12 @@ def read_member(path: Path) -> Member:
     return Member(path, config.name, backends, _launch(config), next(mistakes, None))
 
 
+def running_member(guest: domains.Domain, path: Path) -> Member:
+    is_hvm = guest.stored_config().get("c_info", {}).get("type") == "hvm"
+    launch = boot_watch.Launch(guest.kernel(), guest.boot_ramdisk(), is_hvm, guest.is_driver_domain())
+    return Member(path, guest.name, devices.servers_of(guest), launch, None)
+
+
 def _faults(guest: domains.Domain) -> list[str]:
     return [f"{device['name']} has failed: {device['error']}" for device in devices.of(guest) if device["error"]]
 
@@ -65,8 +72,15 @@ class Sequencer:
     def __init__(self, members: Iterable[Member], timeout: float, notes: Sequence[str] = ()):
         self.failures: list[str] = []
         self._timeout, self._notes = timeout, notes
+        self._reconnections: list[str] = []
         self._members = {member.name: member for member in members}
         self._booting: dict[str, boot_watch.BootWatch] = {}
+
+    def add_driver_domains(self) -> None:
+        """Adds every running driver domain and client that has no config here. They can only be stopped."""
+        for guest in (each for each in domains.guests() if not each.name.isdecimal()):
+            if (member := running_member(guest, Path())).launch.is_driver_domain or member.backends:
+                self._members.setdefault(guest.name, member)
 
     def order(self) -> list[str]:
         """Returns the guests' names, each after its backends.
@@ -112,6 +126,12 @@ class Sequencer:
 
         self._wait(are_set_up, "its devices are not set up; see /var/log/xen/xldevd.log in their driver domains")
 
+    def _connect(self) -> None:
+        """Does what the service xenveil-connect does, which may not be running."""
+        found = upkeep.Round()
+        self._reconnections += found.done
+        self.failures += found.failures
+
     def _start(self, name: str) -> None:
         member = self._members[name]
         if member.mistake:
@@ -123,6 +143,8 @@ class Sequencer:
         if not (guest := domains.named(name)):
             raise XenveilError("it has gone again; see 'xl dmesg'")
         try:
+            if member.backends:
+                self._connect()
             self._wait_for_devices(guest)
             watch = boot_watch.BootWatch(guest, member.launch)
             xl.run("unpause", guest.id)
@@ -157,6 +179,8 @@ class Sequencer:
         if ending := guest.ending():
             raise XenveilError(f"its last domain has {ending}, and is still there; 'xl destroy' it first")
         yield f"{name} is running already."
+        if self._members[name].backends:
+            self._connect()
         self.failures += [f"{name} is left running, but {fault}" for fault in _faults(guest)]
 
     def start(self) -> Iterator[str]:
@@ -182,6 +206,9 @@ class Sequencer:
                 self._wait_for_backends(name)
             except XenveilError as error:
                 self.failures.append(str(error))
+        if any(member.launch.is_driver_domain for member in self._members.values()):
+            self._connect()
+        yield from self._reconnections
 
     def _shut_down(self, guest: domains.Domain) -> None:
         try:

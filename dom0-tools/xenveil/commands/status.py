@@ -130,10 +130,8 @@ def _overview(guests: list[DomainReport]) -> Iterator[str]:
         if lacking := [name for name, layer in found.items() if layer["requested"] and not layer["active"]]:
             active += f"; NOT IN FORCE: {','.join(lacking)}"
         release = (kernel["release"] or "unknown") + " (OUTDATED)" * bool(kernel["outdated"])
-        rows.append((printable(guest["name"]), str(guest["id"]), release, active))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+        rows.append((guest["name"], str(guest["id"]), release, active))
+    yield from options.table(rows)
     yield ""
 
 

@@ -6,14 +6,14 @@ import re
 
 from .. import LAYERS
 from ..kernel import command_line
-from ..kernel.command_line import MAX_LENGTH, MODULES_DISK, REQUIRE
+from ..kernel.command_line import MAX_LENGTH, MODULES_DISK, REQUIRE, USB
 from ..xen import rules
 from .guest_config import OWN_KEYS, PREFIX, Findings, Text, closest, foreign_character, quoted
 
 SWITCHES = ("lazarus", "flare")
 ADELIE_PERIOD = "adelie.period_ms"
 MAX_PERIOD_MS = 3_600_000
-KNOWN = (REQUIRE, MODULES_DISK, ADELIE_PERIOD, *SWITCHES)
+KNOWN = (REQUIRE, MODULES_DISK, USB, ADELIE_PERIOD, *SWITCHES)
 # Linux's kstrtobool() reads only the first letter or two of a value.
 BOOLEAN = re.compile(r"[yt1nf0]|o[nf]", re.I | re.A)
 
@@ -63,6 +63,9 @@ class KernelParameters:
         elif name == MODULES_DISK:
             if not re.fullmatch("xvd[a-z]+", value or ""):
                 self._error(f"{MODULES_DISK}= names no disk; write {MODULES_DISK}=xvdz, or run 'xenveil protect'")
+        elif name == USB:
+            if value not in ("on", "off"):
+                self._error(f"the initrd ignores this {USB}; write {USB}=on or {USB}=off")
         elif name == REQUIRE:
             if not value:
                 self._error(f"{REQUIRE} names no layer; write {REQUIRE}=LAYER,... without spaces")

@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: MIT
 """What a config must say so that its guest gets every layer, apart from those that the operator leaves out."""
 
-from collections.abc import Collection, Iterator
+import os
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from .. import LAYERS
+from .. import LAYERS, XenveilError, print_error
 from ..kernel.command_line import REQUIRE
+from ..xen.host import Host
 
 SWITCHES = {"lazarus": "lazarus=off", "flare": "flare=off", "adelie": "adelie.period_ms=0"}
 # A wrong guess at an address then reboots the guest into a new layout.
@@ -38,3 +40,19 @@ class Protection(NamedTuple):
         yield from (switch for layer, switch in SWITCHES.items() if layer in self.without)
         if "flare" in self.layers:
             yield "pti=off"
+
+
+def protection_on(host: Host, without: Sequence[str]) -> Protection:
+    """Leaves out KHide if the host cannot give it. What keeps a host from any other layer can be mended."""
+    wanted = Protection(without)
+    if not host.is_dom0:
+        return wanted
+    if os.geteuid():
+        raise XenveilError("only root may ask Xen which layers this host can give; use sudo")
+    for layer in wanted.layers:
+        if layer != "khide" and (obstacle := host.obstacle(layer)):
+            raise XenveilError(f"this host cannot give {layer}: {obstacle}")
+    if wanted.khide and (obstacle := host.obstacle("khide")):
+        print_error(f"leaving out khide: {obstacle}")
+        return Protection([*without, "khide"])
+    return wanted

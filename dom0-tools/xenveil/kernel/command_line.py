@@ -9,6 +9,8 @@ MAX_LENGTH = 2047
 REQUIRE = "xenveil.require"
 # The kernel's initrd reads this one.
 MODULES_DISK = "xenveil.modules"
+# With "on", the initrd starts the program that takes USB devices.
+USB = "xenveil.usb"
 # To Linux, Latin-1's no-break space is a space too.
 WORD = re.compile(rb'(?:[^\s\xa0"]|"[^"]*"?)+')
 

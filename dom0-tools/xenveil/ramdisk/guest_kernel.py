@@ -4,12 +4,10 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .. import LAYERS, XenveilError, files
+from .. import LAYERS, XenveilError
 from ..kernel import kernel_file, loader
-from . import installation, module_files
+from . import firmware, installation, module_files
 from .initramfs import Initramfs
-
-FIRMWARE = Path("/lib/firmware")
 
 
 def _release(path: Path, layers: Sequence[str]) -> str:
@@ -36,6 +34,14 @@ class GuestKernel:
         self.path, self._layers = path or installation.newest_kernel(), layers
         self.release = _release(self.path, layers)
         self._modules = module_files.ModuleFiles(modules or installation.modules_of(self.path, self.release))
+        # The drivers that were added to an image, and of whose firmware this machine has no file.
+        self.lacking_firmware: list[str] = []
+
+    def has(self, driver: str) -> bool:
+        return self._modules.has(driver)
+
+    def drivers_for(self, modalias: str) -> list[str]:
+        return self._modules.for_device(modalias)
 
     def drivers(self, needed: Sequence[str], optional: Sequence[str] = ()) -> list[Path]:
         """Returns the files of the drivers that are not built in, in the order in which to load them."""
@@ -60,6 +66,8 @@ class GuestKernel:
             name = path.name.partition(".")[0]
             module = self._read(path, name)
             image.file(f"{folder}/{number:03}-{name}.ko", module, 0o600)
-            for firmware in module_files.facts(module, "firmware"):
-                if ".." not in firmware and (source := FIRMWARE / firmware.lstrip("/")).is_file():
-                    image.file(f"/usr{source}", files.read_trusted(source))
+            wanted = module_files.facts(module, "firmware")
+            found = dict(each for pattern in wanted for each in firmware.files_for(pattern))
+            for file, source in found.items():
+                image.file(f"/usr/lib/firmware/{file}", module_files.read(source))
+            self.lacking_firmware += [f"{name} (such as {wanted[0]})"] if wanted and not found else []

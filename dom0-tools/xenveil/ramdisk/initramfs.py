@@ -66,6 +66,9 @@ class Initramfs:
             if PurePosixPath(LIBRARIES[1:], soname) not in self._entries:
                 self.file(f"{LIBRARIES}/{soname}", files.read_trusted(found))
 
+    def size(self) -> int:
+        return sum(len(data) for _, data in self._entries.values())
+
     def pack(self) -> Iterator[bytes]:
         for number, (path, (mode, data)) in enumerate(self._entries.items(), 1):
             yield _entry(number, str(path), mode, data)

@@ -9,7 +9,7 @@ from .. import XenveilError
 from ..xen.libraries import running_series
 from ..xen.releases import NEWEST
 
-FOLDERS = ("usr/sbin", "usr/bin", "sbin", "bin")
+FOLDERS = ("usr/sbin", "usr/bin", "sbin", "bin", "usr/libexec/xenveil")
 # In a checkout, this file is build/bin/xenveil/xenveil/ramdisk/installation.py, within the zip.
 BUILD = Path(__file__).resolve().parents[4:][:1]
 
@@ -24,7 +24,8 @@ def _built(name: str) -> list[Path]:
 
 
 def roots() -> list[Path]:
-    return [*_built("xen"), *_built("lab/busybox"), *_built("lab/volume-tools"), Path("/")]
+    built = "xen", "usb", "lab/busybox", "lab/volume-tools", "lab/network-tools", "lab/stock-xen"
+    return [*(path for name in built for path in _built(name)), Path("/")]
 
 
 def _version(path: Path) -> list[int]:

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """A kernel's installed modules, as depmod has indexed them."""
 
+import fnmatch
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,6 +14,8 @@ from ..kernel.streams import Reader
 MAX_SIZE = 256 << 20
 STRIP = "strip its debug information"
 COMPRESSED_SUFFIXES = (".gz", ".xz", ".zst")
+# These drivers ask for others by name while they run, and a driver domain loads modules only at its boot.
+ASKED_FOR = {"iwlwifi": ("iwlmvm", "iwldvm"), "mac80211": ("ctr", "ccm", "ghash-generic", "gcm", "cmac")}
 ADELIE_KEYS_SECTION = ".rodata..adelie"
 
 
@@ -75,7 +78,29 @@ class ModuleFiles:
     def has(self, name: str) -> bool:
         return _name(name) in self._needs or _name(name) in self._built_in
 
+    def _lines(self, index: str) -> list[list[str]]:
+        path = self._folder / index
+        return [line.split() for line in path.read_text("latin-1").splitlines()] if path.exists() else []
+
+    def for_device(self, modalias: str) -> list[str]:
+        """Returns the drivers that udev would load for the device, after those that they want loaded first."""
+        bus = modalias.partition(":")[0] + ":"
+        aliases = (row for row in self._lines("modules.alias") if len(row) == 3 and row[1].startswith(bus))
+        drivers = [name for _, pattern, name in aliases if fnmatch.fnmatchcase(modalias, pattern)]
+        wishes = (" ".join(row[2:]) for row in self._lines("modules.softdep") if set(row[1:2]) & set(drivers))
+        return [
+            *(name for wish in wishes for name in wish.partition("post:")[0].split()[1:] if self.has(name)),
+            *drivers,
+        ]
+
     def in_order(self, names: Iterable[str]) -> list[Path]:
         """Returns the files of the named drivers that are not built in, each after those that it depends on."""
-        paths = (path for name in names for path in self._needs.get(_name(name), ()))
+        paths = [path for name in names for path in self._needs.get(_name(name), ())]
+        for path in paths:
+            paths += [
+                each
+                for name in ASKED_FOR.get(_name(path), ())
+                for each in self._needs.get(_name(name), ())
+                if each not in paths
+            ]
         return [self._folder / path for path in dict.fromkeys(paths)]

@@ -23,6 +23,7 @@ MODULE = re.compile(r"(?:(?:usr/)?lib/modules/([^/]+)/)?.*\.ko(\.gz|\.xz|\.zst)?
 # known offset.
 FILE_SYSTEMS = ((0x438, b"\x53\xef"), (0x410, b"\x7f\x13"), (0, b"hsqs"), (0, b"\x45\x3d\xcd\x28"), (0, b"-rom1fs-"))
 NESTED_IMAGES = (".img", ".squashfs", ".sfs", ".erofs")
+RECIPE_FILES = ("etc/kind", "etc/router", "etc/wifi.conf")
 AGAIN = "copy it again, or write a new one"
 
 
@@ -41,8 +42,8 @@ class Contents:
     has_disk_driver: bool = False
     # The releases of Linux that the ramdisk's modules were built for.
     releases: set[str] = field(default_factory=set)
-    # In an image from 'xenveil driver-domain', its kind and the drivers that it always loads.
-    kind: str | None = None
+    # In an image from 'xenveil driver-domain', the drivers that it always loads, and those of RECIPE_FILES that it has.
+    recipe: dict[str, bytes] = field(default_factory=dict)
     drivers: list[str] = field(default_factory=list)
 
 
@@ -60,8 +61,8 @@ class _Walk:
 
     def _file(self, name: str, size: int, source: Reader) -> None:
         self.contents.has_init |= name == "init"
-        if name == "etc/kind" and size <= MAX_PATH:
-            self.contents.kind = source.take(size).decode("latin-1").strip()
+        if name in RECIPE_FILES and size <= MAX_MODULE:
+            self.contents.recipe[name] = source.take(size)
             return
         self.contents.drivers += re.findall(r"^modules/always/[0-9]+-([\w-]+)\.ko$", name)
         module = MODULE.fullmatch(name)

@@ -60,6 +60,9 @@ class Domain(NamedTuple):
         """Whether 'xl config-update' has left a config for the next reboot."""
         return self._userdata_path("xl").exists()
 
+    def is_driver_domain(self) -> bool:
+        return bool(self.stored_config().get("c_info", {}).get("driver_domain") == "True")
+
     def is_libvirts(self) -> bool:
         return self._userdata_path("libvirt-xml").exists()
 

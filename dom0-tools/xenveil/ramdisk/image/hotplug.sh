@@ -1,6 +1,6 @@
 # SPDX-License-Identifier: MIT
 # shellcheck shell=sh
-# For the two scripts that "xl devd" runs. They stand in for Xen's own, which need bash, take a hundred processes for
+# For the scripts that "xl devd" runs. They stand in for Xen's own, which need bash, take a hundred processes for
 # one device, and outside dom0 cannot tell two clients of a disk apart.
 export PATH=/usr/bin
 
