@@ -88,7 +88,7 @@ def _idle_memory() -> None:
         _set_up(host)
         for kernel, path in ("small", "vmlinuz"), ("full", "full"):
             options = f"--name {kernel} --kernel {path} --vif bridge=xenbr0 --period {routed.PERIOD_MS}"
-            host.run(f"xenveil driver-domain firewall -o {kernel} {options}; xenveil start {kernel}; sleep 10", 1800)
+            host.run(f"xenveil driver-domain firewall -o all {options}; xenveil start all/{kernel}.cfg; sleep 10", 1800)
             size = int(host.run(f"xenstore-read /local/domain/$(xl domid {kernel})/memory/target")) >> 10
             free = int(Shell(host, kernel).run("awk '/MemAvailable/ { print $2 }' /proc/meminfo")) >> 10
             print(f"An idle firewall on the {kernel} kernel has {size} MiB, of which {free} are available.")

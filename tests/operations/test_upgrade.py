@@ -48,7 +48,10 @@ def host(boot_host, tmp_path_factory):
             )
             running.run(f"cp root.img {name}.img")
         protect = f"xenveil protect --in-place --root /dev/xvda --append 'quiet adelie.period_ms={PERIOD}'"
-        running.run(f"{protect} {' '.join(f'all/{name}.cfg' for name in GUESTS)}; xenveil start all", 1800)
+        running.run(f"{protect} {' '.join(f'all/{name}.cfg' for name in GUESTS)}", 1800)
+        # While other guests boot on the emulator's one CPU, Xen's hotplug script can miss libxl's deadline.
+        for name in "net", *GUESTS:
+            running.run(f"xenveil start all/{name}.cfg", 1800)
         yield running
 
 
