@@ -98,6 +98,14 @@ def test_options_reach_the_config(tmp_path):
 
 
 @pytest.mark.xen
+def test_qemu_emulates_no_card_display_or_keyboard(tmp_path):
+    make("net", tmp_path, "--pci", "03:00.0", "--vif", "bridge=xenbr0")
+    config = keys(tmp_path / "net.cfg")
+    assert (config["vif"], config["vga"], config["vnc"]) == (["bridge=xenbr0,type=vif"], "none", "0")
+    assert config["device_model_args_hvm"] == ["-machine", "i8042=off"]
+
+
+@pytest.mark.xen
 def test_new_image_is_made_as_the_old_one_was(tmp_path):
     (networks := tmp_path / "wifi.conf").write_text('network={\nssid="home"\npsk="open sesame"\n}\n')
     networks.chmod(0o600)
