@@ -64,7 +64,7 @@ class Host:
         self._boot_timeout = timeout
         self._cleanup = contextlib.ExitStack()
         self._unread = b""
-        self._answers = False
+        self._answers = self._needs_nudges = False
         self._keyboards: list[int] = []
 
     def __enter__(self) -> Self:
@@ -74,6 +74,11 @@ class Host:
             self._start(cleanup)
             self._read_until(b"lab-ready", self._boot_timeout, lambda _: None, "booting")
             self._answers = True
+            if self.machine.devices:
+                # With the IOMMU, an idle Xen has been seen to sleep through its timers until another interrupt came.
+                # So a silent host gets carriage returns, which dom0's terminal drops.
+                self.run("stty -F /dev/ttyS1 igncr")
+                self._needs_nudges = True
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -178,6 +183,8 @@ class Host:
                 os.write(self.control, b"\nexit\n")
         if not ready:
             self.check_alive()
+            if self._needs_nudges:
+                os.write(self.control, b"\r")
 
     def _ring(self, bell: str, script: str) -> bytes:
         token, body = f"@{secrets.token_hex(8)}".encode(), encode_command(script)
