@@ -79,7 +79,7 @@ def fetches(guest: Guest, place: str = SERVER, seconds: int = 4) -> bool:
 
 
 def wait_until_it_fetches(guest: Guest) -> None:
-    guest.run(f"until timeout 10 wget -q --spider http://{SERVER}/file 2>/dev/null; do sleep 0.2; done", 300)
+    guest.run(f"until timeout 10 wget -q --spider http://{SERVER}/file 2>/dev/null; do sleep 0.2; done")
     assert fetches(guest, seconds=60)
 
 
