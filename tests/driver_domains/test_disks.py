@@ -11,7 +11,7 @@ import pytest
 from support.routed import PERIOD_MS, Shell
 from xenveil_lab import Guest, NvmeDisk
 
-pytestmark = [pytest.mark.xen, pytest.mark.long]
+pytestmark = pytest.mark.xen
 
 MIB = 1 << 20
 # Each disk has one partition, which is its second half.
@@ -93,12 +93,14 @@ def test_each_client_gets_its_own_disk_in_either_order(host, start):
     assert storage.layers()["adelie"]["modules"]["nvme"]["moves"]
 
 
+@pytest.mark.long
 def test_client_of_a_missing_disk_gets_none_and_a_single_disk_keeps_its_name(host, start):
     start(1)
     assert "no disk has the serial number red_1; there are: blue" in refusal(host, f"{BY_SERIAL}/red_1")
     assert sums(host, "blue", "/dev/nvme0n1") == [md5(DISKS["blue"])]
 
 
+@pytest.mark.long
 def test_device_without_a_driver_is_named(host):
     host.run(f"xenveil driver-domain storage -o other --period {PERIOD_MS}")
     keys = f'type = "hvm"; vga = "none"; vnc = 0; device_model_args = {json.dumps(["-device", "megasas"])}'

@@ -114,7 +114,6 @@ def test_forged_source_is_blocked_until_that_rule_is_lifted(lan, clients):
     one.run(f"ip address del {two.address}/32 dev eth0")
 
 
-@pytest.mark.long
 def test_arp_tells_a_client_nothing_of_its_neighbours(lan, clients):
     one, _ = clients
     gateway, neighbours_gateway = (str(IPv4Address(each.address) - 1) for each in clients)
@@ -142,7 +141,6 @@ def test_rules_that_do_not_load_let_nothing_through(lan, clients, line, complain
     assert (fetches(one), fetches(two, seconds=60)) == (False, True)
 
 
-@pytest.mark.long
 def test_outside_reaches_no_client_until_rules_let_it_in(lan, clients):
     """The firewall stands for a client here, as the network domain has the same rules and dom0 is its neighbour."""
     report = json.loads(lan.run("xenveil firewall list --json"))

@@ -98,7 +98,6 @@ def test_disk_is_served_as_a_disk_or_lent_as_a_device_but_not_both(host, clients
     host.run(f"xenveil usb detach {names[DISK]}")
 
 
-@pytest.mark.long
 def test_guest_that_has_not_asked_for_usb_gets_none(host, names):
     with client(host, "plain", ""):
         assert "boot it with xenveil.usb=on" in host.attempt(f"xenveil usb attach {names[KEYBOARD]} plain").output
