@@ -7,11 +7,13 @@
 #include <linux/diversity.h>
 #include <linux/flare.h>
 #include <linux/init.h>
+#include <linux/khide-tables.h>
 #include <linux/seq_buf.h>
 #include <linux/workqueue.h>
 #include <linux/xenveil.h>
 
 #include <asm/lazarus.h>
+#include <asm/sections.h>
 #include <xen/xen.h>
 #include <xen/xenbus.h>
 
@@ -63,6 +65,7 @@ static void report(struct work_struct *work)
 {
 	/* The version is written last, so a reader that finds it also finds the other keys. */
 	int err = write_layer("diversity", diversity_in_force()) ?:
+		  write_layer("khide-tables", khide_hides_table(_text)) ?:
 		  write_layer("lazarus", lazarus_enabled) ?:
 		  write_layer("flare", flare_enabled) ?:
 		  write_layer("adelie", adelie_in_force()) ?: write_modules() ?:

@@ -125,6 +125,8 @@ static int __init khide_seal(void)
 		panic("KHide: Xen refused the kernel's code (%d); check the host's free memory and xl dmesg",
 		      err);
 
+	khide_hide_kernel_tables();
+
 	if (READ_ONCE(*(u64 *)(CANARY_DATA + 4)) != expected)
 		panic("KHide: sealed code does not read as its shadow");
 

@@ -40,6 +40,8 @@ static int module_notify(struct notifier_block *nb, unsigned long state, void *d
 	if (state != MODULE_STATE_COMING)
 		return NOTIFY_DONE;
 
+	khide_hide_module_symbols(mod);
+
 	err = hide_module_text(mod, MOD_TEXT) ?: hide_module_text(mod, MOD_INIT_TEXT);
 	if (err)
 		pr_err("not loading %s, as Xen did not hide it (%d): %s\n", mod->name, err,

@@ -33,6 +33,8 @@ void khide_poke_finish(void)
 			done++;
 	}
 
+	/* The queue is a list of places in the code. */
+	memset(queue, 0, queued * sizeof(*queue));
 	queued = 0;
 }
 

@@ -6,17 +6,27 @@
 #undef pr_fmt
 #define pr_fmt(fmt) "KHide: " fmt
 
+#include <linux/bug.h>
+#include <linux/extable.h>
 #include <linux/jump_label.h>
 #include <linux/khide.h>
+#include <linux/khide-tables.h>
 #include <linux/printk.h>
 #include <linux/static_call.h>
 
+#include <asm/extable.h>
+#include <asm/orc_types.h>
 #include <xen/interface/hvm/khide.h>
 
 extern u8 khide_canary[];
 extern unsigned long __start_mcount_loc[], __stop_mcount_loc[];
 extern struct static_call_site __start_static_call_sites[], __stop_static_call_sites[];
 extern char __static_call_text_start[], __static_call_text_end[];
+extern struct bug_entry __start___bug_table[], __stop___bug_table[];
+extern struct exception_table_entry __start___ex_table[], __stop___ex_table[];
+extern int __start_orc_unwind_ip[], __stop_orc_unwind_ip[];
+extern struct orc_entry __start_orc_unwind[], __stop_orc_unwind[];
+extern unsigned int orc_lookup[], orc_lookup_end[];
 void ftrace_regs_call(void);
 int ftrace_is_dead(void);
 
@@ -30,7 +40,7 @@ struct khide_text {
 	size_t nr_jumps;
 	struct static_call_site *static_calls;
 	size_t nr_static_calls;
-	const unsigned long *fentries;		/* ascending */
+	const unsigned long *fentries;		/* ascending, and perhaps hidden */
 	size_t nr_fentries;
 	void * const *other_calls;
 	size_t nr_other_calls;
@@ -49,5 +59,27 @@ int khide_hide(const struct khide_text *text);
  */
 struct xen_khide_site *khide_collect_sites(const struct khide_text *text,
 					   size_t *nr);
+
+/* aes.S */
+extern void *const khide_half_keys[], *const khide_half_keys_end[];
+void khide_aes_ctr(void *to, const void *from, size_t size, u64 position, u64 nonce);
+
+/* Each load of a module draws a nonce above these. */
+enum { PLAIN, TICKETS_NONCE, KERNEL_NONCE };
+
+void khide_draw_key(void);
+bool khide_has_key(void);
+
+u64 khide_draw_nonce(struct module *mod);
+
+/* These encrypt in place, or decrypt: a whole table, or the first @size bytes of each row. */
+void khide_crypt_table(void *start, void *end, u64 nonce);
+void khide_crypt_rows(void *rows, size_t count, size_t stride, size_t size, u64 nonce);
+
+u8 *khide_sort_names(void);
+void khide_hide_kallsyms(const u8 *sorted);
+
+void khide_hide_kernel_tables(void);
+void khide_hide_module_symbols(struct module *mod);
 
 #endif /* _KHIDE_PRIVATE_H */

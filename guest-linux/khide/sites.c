@@ -40,7 +40,7 @@ static void add_jump_labels(struct site_list *list)
 #ifdef CONFIG_JUMP_LABEL
 	for (size_t i = 0; i < list->text->nr_jumps; i++) {
 		const struct jump_entry *entry = &list->text->jumps[i];
-		const u8 *code = (u8 *)jump_entry_code(entry);
+		const u8 *code = (u8 *)khide_jump_code(entry);
 		bool is_short;
 
 		/* Do not read a site outside this text, which may be hidden already. */
@@ -49,7 +49,7 @@ static void add_jump_labels(struct site_list *list)
 
 		is_short = *code == JMP8_INSN_OPCODE || *code == x86_nops[JMP8_INSN_SIZE][0];
 		add(list, code, is_short ? XEN_KHIDE_SITE_jump2 : XEN_KHIDE_SITE_jump5,
-		    jump_entry_target(entry) - jump_entry_code(entry));
+		    (u8 *)khide_jump_target(entry) - code);
 	}
 #endif
 }
@@ -60,7 +60,7 @@ static void add_static_calls(struct site_list *list)
 		const struct static_call_site *site = &list->text->static_calls[i];
 		bool tail = (unsigned long)offset_to_ptr(&site->key) & STATIC_CALL_SITE_TAIL;
 
-		add(list, offset_to_ptr(&site->addr),
+		add(list, (void *)khide_target(site->addr),
 		    tail ? XEN_KHIDE_SITE_tail : XEN_KHIDE_SITE_call, 0);
 	}
 }
@@ -127,8 +127,10 @@ struct xen_khide_site *khide_collect_sites(const struct khide_text *text, size_t
 	add_unsorted(&others);
 	sort_by_offset(others.sites, others.sites + others.nr, others.nr);
 
+	DEFINE_KHIDE_WINDOW(window);
+
 	for (size_t i = 0; i < text->nr_fentries; i++) {
-		const void *fentry = (void *)text->fentries[i];
+		const void *fentry = (void *)khide_next_address(&window, text->fentries[i]);
 
 		while (next < others.nr && text->start + others.sites[next].offset < fentry)
 			all.sites[all.nr++] = others.sites[next++];

@@ -17,6 +17,7 @@ int fgkaslr_shuffle_module(struct module *mod, struct load_info *info);
 /*
  * Builds the list that fgkaslr_symbol() reads, unless it exists. @get writes the
  * type and then the name of the symbol that is at @rank in the order of names.
+ * It is called under a lock, and for one rank after the other.
  */
 int fgkaslr_copy_symbols(unsigned int count, void (*get)(unsigned int rank, char *text));
 const char *fgkaslr_symbol(unsigned int rank);
