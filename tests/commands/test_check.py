@@ -178,6 +178,7 @@ FAULTY = [
     (xl("hvc0", "hvc0 " + "x" * 2048), 4, "2,047 bytes", "shorten"),
     (xl("hvc0", "hvc0 xenveil.khide=1"), 4, "ignores", "for the toolstack"),
     (xl("hvc0", "hvc0 flare=disable"), 4, '"flare=disable"', "on or off"),
+    (xl("hvc0", "hvc0 khide.tables=readable"), 4, '"khide.tables=readable"', "on or off"),
     (xl("hvc0", "hvc0 adelie.period_ms=5ms"), 4, "ignores", "0 to 3600000"),
     (xl("hvc0", "hvc0 adelie.period=5"), 4, '"adelie.period"', 'mean "adelie.period_ms"'),
     (xl(KERNEL, "/"), 3, "not a file", "check the path"),
@@ -204,6 +205,13 @@ def test_fault_is_named_with_its_line(run, config, line, cause, remedy):
     errors = [each for each in report["findings"] if each["kind"] == "error" and each["line"] == line]
     assert not report["ok"]
     assert any(cause in each["message"] and remedy in each["message"] for each in errors), text
+
+
+@pytest.mark.parametrize(("values", "warns"), [("off", True), ("N", True), ("on", False), ("off 1", False)])
+def test_readable_tables_are_warned_of(run, values, warns):
+    report, text = run(xl("hvc0", " ".join(["hvc0", *(f"khide.tables={value}" for value in values.split())])))
+    assert report["ok"]
+    assert ("a reader can find every function" in text) == warns
 
 
 DENIED = [

@@ -205,7 +205,7 @@ class Linux:
 
     def audit(self, layout=None, **registers):
         read = reader(self.memory)
-        evidence = audit.Evidence(Survey([cpu(**registers)], read), read, layout, {"active": True}, {}, None)
+        evidence = audit.Evidence(Survey([cpu(**registers)], read), read, layout, {"active": True}, {}, None, None)
         return audit.examine(evidence)
 
     def result(self, layer, **options):

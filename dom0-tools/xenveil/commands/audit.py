@@ -2,10 +2,12 @@
 """xenveil audit: tests each layer from outside, whatever the guest says of itself."""
 
 import argparse
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypedDict
 
 from .. import LAYERS, UntestableError, XenveilError, printable
+from ..paging import code_tables
 from ..paging.leaks import Leak
 from ..paging.survey import Survey
 from ..paging.verdicts import CHECKS, Evidence, Verdict, judge
@@ -38,6 +40,7 @@ class AuditReport(TypedDict):
     failed: list[str]
     layers: dict[str, LayerAudit]
     page_tables: PageTablesReport | None
+    code_tables: code_tables.TablesReport | None
 
 
 def examine(evidence: Evidence) -> tuple[dict[str, Verdict], PageTablesReport]:
@@ -80,10 +83,13 @@ def collect_of(domain: domains.Domain, expected: Sequence[str] | None) -> AuditR
             return Survey(guest.cpus(), guest.read)
 
     verdicts: dict[str, Verdict] = {}
-    page_tables, obstacle = None, ""
+    page_tables, tables, obstacle = None, None, ""
     try:
-        evidence = Evidence(survey(), guest.read, domain.layout(), claims["khide"], claims["adelie"], survey)
+        first = survey()
+        search = functools.cache(lambda: code_tables.search(first, guest.read, guest.is_populated()))
+        evidence = Evidence(first, guest.read, domain.layout(), claims["khide"], claims["adelie"], survey, search)
         verdicts, page_tables = examine(evidence)
+        tables = search()
     except UntestableError as error:
         obstacle = str(error)
 
@@ -105,7 +111,20 @@ def collect_of(domain: domains.Domain, expected: Sequence[str] | None) -> AuditR
         "failed": failed,
         "layers": results,
         "page_tables": page_tables,
+        "code_tables": tables,
     }
+
+
+def _render_tables(tables: code_tables.TablesReport) -> Iterator[str]:
+    searched = "memory" if tables["whole_memory"] else "image, as not all of its memory can be read"
+    if not (sources := code_tables.readable(tables)):
+        yield f"No table that locates its kernel's functions was found in its {searched}."
+        return
+    yield f"Functions of its kernel that a reader can locate, by the tables in its {searched}:"
+    for source in sources:
+        found = tables["sources"][source]
+        share = "?" if found["share"] is None else f"{found['share']:.1%}"
+        yield f"  {source:17}{share:>7}  by {found['places']:,} addresses"
 
 
 def render(report: AuditReport) -> Iterator[str]:
@@ -113,6 +132,8 @@ def render(report: AuditReport) -> Iterator[str]:
     for name, layer in report["layers"].items():
         words = {"pass": "pass", "fail": "FAIL", "untested": "UNTESTED"} if layer["expected"] else {"fail": "off"}
         yield f"  {name:11}{words.get(layer['result'], layer['result']):10}{layer['detail']}"
+    if report["code_tables"]:
+        yield from _render_tables(report["code_tables"])
     if not report["page_tables"]:
         return
     yield f"Bits of each position that the {report['page_tables']['user_mode_runs_on']} page tables show to user mode:"

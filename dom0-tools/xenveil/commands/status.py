@@ -15,6 +15,8 @@ from . import options
 REPORT_VERSION = 1
 
 WITHOUT_BUILDER = "on, though not by the domain builder (guest-reported)"
+TABLES_HIDDEN = "the tables that locate code are hidden (guest-reported)"
+TABLES_READABLE = "the tables that locate code are READABLE: boot the newest kernel, without khide.tables=off"
 
 HOST_NOTES = {
     "stock_xen": "this is not xenveil's Xen: stock xl ignores kaslr= and khide=, and xenveil's refuses them",
@@ -96,6 +98,7 @@ def _describe_khide(layer: KhideLayer) -> Iterator[str]:
         yield "{patches} patches applied, {patch_sites} sites declared".format(**layer)
         yield f"{layer['memory_bytes'] / 2**20:.1f} of {layer['memory_limit_bytes'] >> 20} MiB used"
         yield f"{layer['guest_reported']['readable_executable_pages']} executable pages stay readable (guest-reported)"
+        yield TABLES_HIDDEN if layer["guest_reported"]["tables_hidden"] else TABLES_READABLE
 
 
 def _describe_reported(layer: GuestLayer) -> Iterator[str]:

@@ -10,12 +10,14 @@ from ..kernel.command_line import MAX_LENGTH, MODULES_DISK, REQUIRE, USB
 from ..xen import rules
 from .guest_config import OWN_KEYS, PREFIX, Findings, Text, closest, foreign_character, quoted
 
-SWITCHES = ("lazarus", "flare")
+TABLES = "khide.tables"
+SWITCHES = ("lazarus", "flare", TABLES)
 ADELIE_PERIOD = "adelie.period_ms"
 MAX_PERIOD_MS = 3_600_000
 KNOWN = (REQUIRE, MODULES_DISK, USB, ADELIE_PERIOD, *SWITCHES)
 # Linux's kstrtobool() reads only the first letter or two of a value.
 BOOLEAN = re.compile(r"[yt1nf0]|o[nf]", re.I | re.A)
+OFF = re.compile(r"[nf0]|of", re.I | re.A)
 
 
 class KernelParameters:
@@ -41,6 +43,9 @@ class KernelParameters:
                 meant = closest(layer, LAYERS)
                 remedy = f'did you mean "{meant}"?' if meant else f"choose from {', '.join(LAYERS)}"
                 self._error(f"{REQUIRE}= names {quoted(layer)}, which is no layer, so libxl refuses it; {remedy}")
+        if [bool(OFF.match(value)) for value in self.values(TABLES) if BOOLEAN.match(value)][-1:] == [True]:
+            remedy = "remove it, unless the CPU lacks AES-NI"
+            self._findings.warning(f"with {TABLES}=off a reader can find every function; {remedy}", self._line)
         if "flare" in self.required and self.turns_off("lazarus") and not self._pti_is_off():
             remedy = "add pti=off, or turn lazarus on"
             self._findings.warning(f"flare alone hides nothing on a CPU that has PTI on; {remedy}", self._line)

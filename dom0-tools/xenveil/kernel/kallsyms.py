@@ -148,6 +148,11 @@ class Kallsyms:
         following = bisect_right(self._addresses, address)
         return self._addresses[following] if following < len(self._addresses) else None
 
+    def functions(self, text: range) -> list[int]:
+        """Returns the addresses at which functions start, without those of the padding before them."""
+        numbers = range(bisect_left(self._addresses, text.start), bisect_left(self._addresses, text.stop))
+        return sorted({self._addresses[number] for number in numbers if self._entry(number)[1:7] != "__pfx_"})
+
     @cached_property
     def _by_name(self) -> dict[str, list[int]]:
         found = defaultdict(list)

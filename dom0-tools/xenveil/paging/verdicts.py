@@ -10,7 +10,7 @@ from ..xen.guest_state import PAGE
 from ..xen.hypervisor import SHADOW_BYTE
 from ..xen.layers import AdelieLayer, KhideLayer
 from ..xen.layouts import LayoutRecord
-from . import ranges
+from . import code_tables, ranges
 from .page_tables import Reader
 from .survey import Survey
 
@@ -27,6 +27,7 @@ class Evidence(NamedTuple):
     khide: KhideLayer
     adelie: AdelieLayer
     survey_again: Callable[[], Survey]
+    search_tables: Callable[[], code_tables.TablesReport]
 
 
 def _kaslr(evidence: Evidence) -> Verdict:
@@ -72,6 +73,9 @@ def _khide(evidence: Evidence) -> Verdict:
             return False, "a page of the kernel's code can be read, though Xen has sealed it; restart the guest"
     if not kernel.image_code:
         return False, "its image has no code to hide; restart the guest"
+    claimed = "guest_reported" in evidence.khide and evidence.khide["guest_reported"]["tables_hidden"]
+    if claimed and (sources := code_tables.readable(evidence.search_tables())):
+        return False, f"it claims to hide its tables, and these can be read: {', '.join(sources)}; restart the guest"
     others = sum(1 for _ in _readable(evidence, kernel.module_code))
     hidden = len(kernel.image_code) + len(kernel.module_code) - others
     return True, f"{hidden:,} executable pages read as NOPs; {others:,} in the module range, such as JIT output, do not"

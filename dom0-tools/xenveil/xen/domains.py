@@ -17,7 +17,7 @@ from .xenstore import store
 
 USERDATA = Path("/var/lib/xen")
 GUEST_REPORT_VERSION = "1"
-GUEST_LAYERS = ("diversity", "lazarus", "flare", "adelie")
+GUEST_KEYS = ("diversity", "khide-tables", "lazarus", "flare", "adelie")
 MAX_MODULE_PARTS = 256
 MIGRATION_SUFFIX = re.compile(r"--(incoming|migratedaway)$")
 
@@ -108,7 +108,7 @@ class Domain(NamedTuple):
         xenstore, folder = store(), f"/local/domain/{self.id}/data/xenveil"
         if xenstore.read(f"{folder}/version") != GUEST_REPORT_VERSION:
             return {}
-        said = {name: xenstore.read(f"{folder}/{name}") for name in GUEST_LAYERS}
+        said = {name: xenstore.read(f"{folder}/{name}") for name in GUEST_KEYS}
         return {name: word == "on" for name, word in said.items() if word in ("on", "off")}
 
     def module_report(self) -> str:

@@ -84,6 +84,13 @@ class GuestState:
                 raise self._failure("show the registers of")
         return found
 
+    def is_populated(self) -> bool:
+        """Whether Xen has memory for every frame that the guest has not ballooned out."""
+        total, cache, entries = (ctypes.c_uint64() for _ in range(3))
+        if self._control.xc_domain_get_pod_target(self._xc, self._domid, *map(ctypes.byref, (total, cache, entries))):
+            raise self._failure("count the memory of")
+        return entries.value <= cache.value
+
     def read(self, frames: Sequence[int]) -> Iterator[bytes | None]:
         """Yields each frame's contents, or None for a frame that is not the guest's RAM."""
         for first in range(0, len(frames), BATCH):

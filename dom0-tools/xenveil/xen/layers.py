@@ -26,6 +26,7 @@ class FgkaslrLayer(Layer, entropy.OrderEntropy):
 
 class KhideGuestReport(TypedDict):
     readable_executable_pages: int
+    tables_hidden: bool
 
 
 class KhideCounters(TypedDict, total=False):
@@ -89,7 +90,7 @@ def _fgkaslr(layout: LayoutRecord | None, settings: dict[str, str]) -> FgkaslrLa
     return {**layer, **entropy.of_order(units)} if units else layer
 
 
-def _khide(status: dict[str, int], settings: dict[str, str]) -> KhideLayer:
+def _khide(status: dict[str, int], settings: dict[str, str], tables_hidden: bool) -> KhideLayer:
     state = STATES[status["state"]]
     layer: KhideLayer = {
         "requested": settings.get("khide", "0") != "0",
@@ -110,7 +111,7 @@ def _khide(status: dict[str, int], settings: dict[str, str]) -> KhideLayer:
         "refused_writes": status["refused_writes"],
         "refused_other": status["refused_other"],
         "patches": status["patches"],
-        "guest_reported": {"readable_executable_pages": status["readable_pages"]},
+        "guest_reported": {"readable_executable_pages": status["readable_pages"], "tables_hidden": tables_hidden},
     }
 
 
@@ -124,7 +125,7 @@ def of(domain: Domain, xen: Hypervisor) -> Layers:
         "kaslr": _kaslr(layout, settings),
         "fgkaslr": _fgkaslr(layout, settings),
         "diversity": reported("diversity"),
-        "khide": _khide(xen.khide_status(domain.id), settings),
+        "khide": _khide(xen.khide_status(domain.id), settings, said.get("khide-tables", False)),
         "lazarus": reported("lazarus"),
         "flare": reported("flare"),
         "adelie": {**reported("adelie"), **moving_modules.parse(domain.module_report() if "adelie" in said else "")},
