@@ -5,7 +5,21 @@ import sys
 
 from xenveil_lab import LabError
 
-from . import adelie, boot, diversity, firewall, hardening, hosts, khide, loader, page_tables, papers, survival, system
+from . import (
+    adelie,
+    boot,
+    diversity,
+    firewall,
+    hardening,
+    hosts,
+    khide,
+    loader,
+    page_tables,
+    papers,
+    survival,
+    system,
+    tables,
+)
 
 PARTS = {
     part.__name__.removeprefix("bench."): part.main
@@ -13,6 +27,7 @@ PARTS = {
         loader,
         boot,
         khide,
+        tables,
         diversity,
         survival,
         page_tables,

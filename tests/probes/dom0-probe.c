@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 #include <xenctrl.h>
 #include <xendevicemodel.h>
 #include <xenevtchn.h>
@@ -20,6 +21,8 @@
 #include <xencall.h>
 
 #define CHECK(ok) do { if ( !(ok) ) err(1, "%s", #ok); } while ( 0 )
+
+#define DUMP_BATCH 256
 
 #define MSR_MCG_STATUS 0x17a
 #define MSR_MC1_STATUS 0x405
@@ -180,6 +183,55 @@ static void print_counters(xc_interface *xch, uint32_t domid)
         printf("%lu\n", fields[i]);
 }
 
+/* Writes the first @pages frames of the domain, with zeroes for those it lacks. */
+static void dump_memory(xc_interface *xch, uint32_t domid, uint64_t pages)
+{
+    static const uint8_t absent[XC_PAGE_SIZE];
+    xenforeignmemory_handle *fmem = xc_interface_fmem_handle(xch);
+    xen_pfn_t frames[DUMP_BATCH];
+    int errors[DUMP_BATCH];
+
+    for ( uint64_t first = 0; first < pages; first += DUMP_BATCH )
+    {
+        uint8_t *mapped;
+
+        for ( int i = 0; i < DUMP_BATCH; i++ )
+            frames[i] = first + i;
+        mapped = xenforeignmemory_map(fmem, domid, PROT_READ, DUMP_BATCH,
+                                      frames, errors);
+        CHECK(mapped);
+        for ( int i = 0; i < DUMP_BATCH; i++ )
+            CHECK(write(1, errors[i] ? absent : mapped + i * XC_PAGE_SIZE,
+                        XC_PAGE_SIZE) == XC_PAGE_SIZE);
+        xenforeignmemory_unmap(fmem, mapped, DUMP_BATCH);
+    }
+}
+
+/* Writes the hidden code of the first extent at or after the frame @gfn. */
+static void export_code(xc_interface *xch, uint32_t domid, uint64_t gfn)
+{
+    xencall_handle *call = xc_interface_xcall_handle(xch);
+    struct xen_khide_op *op = xencall_alloc_buffer(call, sizeof(*op));
+    void *code = xencall_alloc_buffer(
+        call, XEN_KHIDE_MAX_EXTENT_PAGES * XC_PAGE_SIZE);
+    void *sites = xencall_alloc_buffer(
+        call, XEN_KHIDE_MAX_EXTENT_SITES * sizeof(struct xen_khide_site));
+    void *data = xencall_alloc_buffer(
+        call, XEN_KHIDE_MAX_EXTENT_DATA * sizeof(struct xen_khide_data));
+
+    CHECK(op && code && sites && data);
+    *op = (struct xen_khide_op){
+        .version = XEN_KHIDE_VERSION, .cmd = XEN_KHIDE_export, .domid = domid,
+        .u.exported = {
+            .hide = { { .gfn = gfn }, (uintptr_t)sites, (uintptr_t)data },
+            .code = (uintptr_t)code,
+        },
+    };
+    CHECK(!xencall2(call, __HYPERVISOR_hvm_op, HVMOP_khide, (uintptr_t)op));
+    CHECK(fwrite(code, XC_PAGE_SIZE, op->u.exported.hide.extent.nr_pages,
+                 stdout));
+}
+
 int main(int argc, char **argv)
 {
     xc_interface *xch = xc_interface_open(NULL, NULL, 0);
@@ -220,6 +272,10 @@ int main(int argc, char **argv)
         print_errno(!khide(xch, domid, number));
     else if ( !strcmp(command, "counters") )
         print_counters(xch, domid);
+    else if ( !strcmp(command, "dump") )
+        dump_memory(xch, domid, number);
+    else if ( !strcmp(command, "export") )
+        export_code(xch, domid, number);
     else if ( !strcmp(command, "mem_access") )
     {
         xc_monitor_enable(xch, domid, &port);

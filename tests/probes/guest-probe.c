@@ -280,6 +280,38 @@ static void do_loop(char **argv)
     printf("%lu\n", best);
 }
 
+static uint64_t cpu_nanoseconds(void)
+{
+    struct timespec now;
+
+    must(clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now));
+
+    return now.tv_sec * 1000000000ULL + now.tv_nsec;
+}
+
+/*
+ * load FILE NAME: the least CPU time for loading and unloading a module.  The
+ * TSC would also count the waits for RCU.
+ */
+static void do_load(char **argv)
+{
+    int fd = must(open(argv[0], O_RDONLY));
+    uint64_t best = UINT64_MAX;
+
+    for ( int i = 0; i < 20; i++ )
+    {
+        uint64_t start = cpu_nanoseconds(), taken;
+
+        must(syscall(SYS_finit_module, fd, "", 0));
+        must(syscall(SYS_delete_module, argv[1], 0));
+        taken = cpu_nanoseconds() - start;
+        if ( taken < best )
+            best = taken;
+    }
+
+    printf("%lu\n", best);
+}
+
 /* time-read ADDRESS: the fewest TSC ticks for 512 eight-byte kernel loads. */
 static void do_time_read(char **argv)
 {
@@ -311,7 +343,7 @@ int main(int argc, char **argv)
         { "bpf", 3, do_bpf }, { "kexec", 0, do_kexec },
         { "loop", 2, do_loop }, { "time-read", 1, do_time_read },
         { "insmod", 1, do_insmod }, { "secret", 0, do_secret },
-        { "fifo", 1, do_fifo }, { "hog", 1, do_hog },
+        { "fifo", 1, do_fifo }, { "hog", 1, do_hog }, { "load", 2, do_load },
     };
 
     for ( size_t i = 0; i < sizeof(commands) / sizeof(*commands); i++ )

@@ -2,7 +2,6 @@
 """A kernel's functions, and the fingerprints of the gadgets in them."""
 
 import re
-import struct
 from bisect import bisect_right
 from collections import Counter
 from functools import cached_property
@@ -13,9 +12,6 @@ from support import TOP
 from xenveil.elf import Elf
 from xenveil.kernel import source_lines
 from xenveil_lab.common import tool
-
-# Tables that stay readable after boot: the size of a row, and how many addresses of code it starts with.
-OTHER_TABLES = {"__ex_table": (12, 2), "__bug_table": (12, 1), "__jump_table": (16, 2), "static_call_sites": (8, 1)}
 
 
 class Function(NamedTuple):
@@ -83,16 +79,3 @@ class Census:
         start, end = self.symbols["_stext"], self.symbols["_etext"]
         thunks = ("__x86_return_thunk", "__x86_indirect_thunk_rax", "__x86_indirect_thunk_r15")
         return scan(scanner, self._bytes(start, end), start, *(self.symbols[name] for name in thunks))
-
-    def _table(self, name: str, row_size: int, columns: int) -> set[int]:
-        start, end = self.symbols[f"__start_{name}"], self.symbols[f"__stop_{name}"]
-        words = enumerate(struct.iter_unpack("<i", self._bytes(start, end)))
-        return {start + 4 * index + word for index, (word,) in words if index % (row_size // 4) < columns}
-
-    def places_in_orc(self) -> set[int]:
-        return self._table("orc_unwind_ip", 4, 1)
-
-    def places_in_other_tables(self) -> set[int]:
-        """Returns the addresses of code that kallsyms and the readable tables other than ORC give away."""
-        tables = (self._table(name, *shape) for name, shape in OTHER_TABLES.items())
-        return {function.address for function in self.functions}.union(*tables)

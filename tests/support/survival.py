@@ -25,8 +25,6 @@ class Gadgets:
     by_address_and_function: set[Hashable]
     by_offset: set[Hashable]
     after_calls: dict[Hashable, set[Hashable]]
-    in_orc: int
-    in_any_table: int
 
 
 def collect(census: Census, scanner: Path) -> Gadgets:
@@ -44,14 +42,11 @@ def collect(census: Census, scanner: Path) -> Gadgets:
         caller = census.function_at(at - 1)
         return {(step, hashes[at + step]) for step in range(1, AFTER_RETURN + 1) if homes.get(at + step) is caller}
 
-    orc = census.places_in_orc()
     return Gadgets(
         {(at, hashes[at]) for at in homes},
         {(at, home.name, hashes[at]) for at, home in homes.items()},
         {(home.name, at - home.address, hashes[at]) for at, home in homes.items() if home.size >= SMALLEST_FUNCTION},
         {site: after(places[0]) for site, places in sites.items() if len(places) == 1},
-        len(homes.keys() & orc),
-        len(homes.keys() & (orc | census.places_in_other_tables())),
     )
 
 

@@ -31,6 +31,7 @@ static const struct {
 	PROBE(warn), PROBE(core_warn), PROBE(oops), PROBE(zeropad), PROBE(fixups),
 	PROBE(jump_label), PROBE(static_call),
 	PROBE(peek), PROBE(touch), PROBE(jump), PROBE(stack), PROBE(nmis), PROBE(step),
+	PROBE(storm), PROBE(backtrace), PROBE(ext4_backtrace),
 };
 
 /* The ids of this domain, and of the domain that it shares grants with. */

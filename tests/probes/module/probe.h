@@ -45,6 +45,9 @@ probe_fn probe_jump_label, probe_static_call;
 /* mappings.c */
 probe_fn probe_peek, probe_touch, probe_jump, probe_stack, probe_nmis, probe_step;
 
+/* tables.c */
+probe_fn probe_storm, probe_backtrace, probe_ext4_backtrace;
+
 /* fuzz.c */
 probe_fn probe_fuzz;
 
