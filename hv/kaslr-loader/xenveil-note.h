@@ -18,6 +18,7 @@
 #define XENVEIL_LAYER_LAZARUS	0x8
 #define XENVEIL_LAYER_FLARE	0x10
 #define XENVEIL_LAYER_ADELIE	0x20
+#define XENVEIL_LAYER_INTEGRITY	0x40
 
 /* An empty note of this type marks an output of "xenveil randomize". */
 #define XENVEIL_NOTE_RANDOMIZED	0x78760002

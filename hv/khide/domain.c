@@ -192,13 +192,16 @@ int khide_enable(struct domain *d, uint64_t allowance)
 int khide_seal(struct domain *d)
 {
     struct khide_domain *khide = khide_of(d);
+    int rc;
 
     if ( !khide->has_permanent_code )
         return -ENOENT;
 
-    khide->status.state = XEN_KHIDE_STATE_sealed;
+    rc = integrity_enabled(d) ? integrity_seal(d) : 0;
+    if ( !rc )
+        khide->status.state = XEN_KHIDE_STATE_sealed;
 
-    return 0;
+    return rc;
 }
 
 int khide_relinquish(struct domain *d)

@@ -23,7 +23,10 @@ static void account(struct domain *d, const struct khide_extent *extent,
 {
     struct xen_khide_status *status = &khide_of(d)->status;
 
-    status->hidden_pages += sign * extent->desc.nr_pages;
+    if ( khide_is_constant(extent) )
+        khide_of(d)->integrity.constant_pages += sign * extent->desc.nr_pages;
+    else
+        status->hidden_pages += sign * extent->desc.nr_pages;
     status->sites += sign * extent->desc.nr_sites;
     status->data_bytes += sign * extent->data_bytes;
 }
@@ -134,6 +137,9 @@ int khide_hide(struct domain *d, const struct xen_khide_hide *hide)
     if ( rc )
         return rc;
 
+    if ( (desc->flags & ~XEN_KHIDE_transient) && !integrity_enabled(d) )
+        return -EINVAL;
+
     extent = khide_zalloc(d, extent_size(desc->nr_sites));
     if ( !extent )
         return -ENOSPC;
@@ -158,7 +164,7 @@ int khide_hide(struct domain *d, const struct xen_khide_hide *hide)
         goto fail;
 
     account(d, extent, 1);
-    if ( !(desc->flags & XEN_KHIDE_transient) )
+    if ( !(desc->flags & (XEN_KHIDE_transient | XEN_KHIDE_constant)) )
         khide_of(d)->has_permanent_code = true;
 
     return 0;

@@ -1,8 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* What happens when the guest touches hidden code. */
+/* What happens when the guest touches hidden code, or breaks a rule. */
 
 #include <asm/hvm/emulate.h>
 #include <asm/hvm/hvm.h>
+#include <asm/hvm/support.h>
 #include <asm/paging.h>
 
 #include "private.h"
@@ -22,34 +23,33 @@ static void report(unsigned int kind, const char *what)
 
     if ( now >= next &&
          cmpxchg(&khide->next_report, next, now + SECONDS(1)) == next )
-        gprintk(XENLOG_WARNING, "KHide: blocked %s hidden code, from %016lx\n",
-                what, guest_cpu_user_regs()->rip);
+        gprintk(XENLOG_WARNING, "KHide: blocked %s, from %016lx\n", what,
+                guest_cpu_user_regs()->rip);
 }
 
-/*
- * A refused access raises #GP and not #PF.  The guest's own page tables allow
- * the access, so the guest would take a #PF for spurious and retry for ever.
- */
-static void refuse(unsigned int kind, const char *what)
+void khide_block(uint64_t *counter, unsigned int kind, const char *what)
 {
-    struct xen_khide_status *status = &khide_of(current->domain)->status;
-
-    count(kind == XEN_KHIDE_EVENT_write ? &status->refused_writes
-                                        : &status->refused_other);
+    count(counter);
     report(kind, what);
-    hvm_inject_hw_exception(TRAP_gp_fault, 0);
 }
 
-/*
- * Emulates an instruction that reads hidden code.  The emulator takes its data
- * from the host p2m, so the instruction gets the shadow.  This function avoids
- * hvm_emulate_one_insn(), which may log the bytes of a hidden instruction.
- */
-static bool emulate_read(void)
+static void block_write(const struct khide_extent *extent)
+{
+    struct khide_domain *khide = khide_of(current->domain);
+
+    if ( khide_is_constant(extent) )
+        khide_block(&khide->integrity.refused_writes,
+                    XEN_KHIDE_EVENT_integrity, "a write to a constant");
+    else
+        khide_block(&khide->status.refused_writes, XEN_KHIDE_EVENT_write,
+                    "a write to hidden code");
+}
+
+bool khide_emulate(hvm_emulate_validate_t *validate)
 {
     struct hvm_emulate_ctxt ctxt;
 
-    hvm_emulate_init_once(&ctxt, NULL, guest_cpu_user_regs());
+    hvm_emulate_init_once(&ctxt, validate, guest_cpu_user_regs());
 
     switch ( hvm_emulate_one(&ctxt, VIO_no_completion) )
     {
@@ -70,46 +70,86 @@ static bool emulate_read(void)
     return true;
 }
 
+/*
+ * The emulator takes its data from the host p2m, so the instruction gets the
+ * shadow.  Returns false if it cannot be emulated.
+ */
+static bool handle_read(const struct khide_extent *extent, paddr_t gpa)
+{
+    /* The kernel's check of its seal starts in declared data. */
+    if ( !khide_is_data(extent->data, extent->desc.nr_data,
+                        khide_offset(extent, gpa)) )
+        report(XEN_KHIDE_EVENT_read, "a read of hidden code");
+
+    if ( !khide_emulate(NULL) )
+        return false;
+
+    count(&khide_of(current->domain)->status.emulated_reads);
+
+    return true;
+}
+
 bool khide_handle_fault(paddr_t gpa, struct npfec npfec)
 {
     struct vcpu *curr = current;
-    struct xen_khide_status *status = &khide_of(curr->domain)->status;
+    struct khide_domain *khide = khide_of(curr->domain);
     const struct khide_extent *extent =
         khide_find_extent(curr->domain, PFN_DOWN(gpa));
 
-    if ( !extent )
-        return false;
-
-    /* In a page walk or event delivery there is no instruction to emulate. */
-    if ( npfec.kind != npfec_kind_with_gla || hvm_event_pending(curr) )
-        refuse(XEN_KHIDE_EVENT_other, "an implicit access to");
-    else if ( npfec.write_access )
-        refuse(XEN_KHIDE_EVENT_write, "a write to");
-    else
+    if ( npfec.insn_fetch && integrity_enabled(curr->domain) &&
+         integrity_forbids_fetch(curr, gaddr_to_gfn(gpa),
+                                 hvm_get_cpl(curr) == 3) )
     {
-        /* The kernel's check of its seal starts in declared data. */
-        if ( !khide_is_data(extent->data, extent->desc.nr_data,
-                            khide_offset(extent, gpa)) )
-            report(XEN_KHIDE_EVENT_read, "a read of");
+        khide_block(&khide->integrity.refused_fetches,
+                    XEN_KHIDE_EVENT_integrity,
+                    "running a page in the wrong mode");
 
-        if ( emulate_read() )
-            count(&status->emulated_reads);
-        else
-            refuse(XEN_KHIDE_EVENT_other, "an unemulated read of");
+        /* A vCPU that has been started at such a page has no handlers. */
+        if ( !hvm_paging_enabled(curr) )
+        {
+            hvm_vcpu_down(curr);
+            return true;
+        }
     }
+    else if ( !extent )
+        return false;
+    else if ( khide_is_constant(extent) )
+    {
+        /* The vDSO may lie in a superpage that Xen no longer lets execute. */
+        if ( !npfec.write_access && khide_emulate(NULL) )
+            return true;
+        block_write(extent);
+    }
+    /* In a page walk or event delivery there is no instruction to emulate. */
+    else if ( npfec.kind != npfec_kind_with_gla || hvm_event_pending(curr) )
+        khide_block(&khide->status.refused_other, XEN_KHIDE_EVENT_other,
+                    "an implicit access to hidden code");
+    else if ( npfec.write_access )
+        block_write(extent);
+    else if ( handle_read(extent, gpa) )
+        return true;
+    else
+        khide_block(&khide->status.refused_other, XEN_KHIDE_EVENT_other,
+                    "an unemulated read of hidden code");
+
+    /*
+     * The guest's own page tables allow the access, so the guest would take a
+     * #PF for spurious and retry for ever.
+     */
+    hvm_inject_hw_exception(TRAP_gp_fault, 0);
 
     return true;
 }
 
 bool khide_faults_write(gfn_t gfn, struct x86_emulate_ctxt *ctxt)
 {
-    const struct domain *currd = current->domain;
+    const struct khide_extent *extent =
+        khide_find_extent(current->domain, gfn_x(gfn));
 
-    if ( !khide_find_extent(currd, gfn_x(gfn)) )
+    if ( !extent )
         return false;
 
-    count(&khide_of(currd)->status.refused_writes);
-    report(XEN_KHIDE_EVENT_write, "a write to");
+    block_write(extent);
     x86_emul_hw_exception(TRAP_gp_fault, 0, ctxt);
 
     return true;
@@ -137,15 +177,15 @@ bool khide_in_string(paddr_t gpa, unsigned int bytes_per_rep,
            extent->desc.gfn <= PFN_DOWN(first + span + bytes_per_rep - 1);
 }
 
-bool khide_fetch(const struct domain *d, paddr_t gpa, void *buf,
-                 unsigned int size)
+bool khide_read(const struct domain *d, paddr_t gpa, void *buf,
+                unsigned int size, bool fetch)
 {
     const struct khide_extent *extent = khide_find_extent(d, PFN_DOWN(gpa));
     const struct khide_page *page;
 
     ASSERT(d == current->domain && PAGE_OFFSET(gpa) + size <= PAGE_SIZE);
 
-    if ( !extent )
+    if ( !extent || !(fetch || khide_is_constant(extent)) )
         return false;
 
     page = khide_page(extent, PFN_DOWN(khide_offset(extent, gpa)));

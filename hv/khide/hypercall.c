@@ -22,7 +22,7 @@ static int check_caller(struct domain *d, unsigned int cmd)
         return cmd < XEN_KHIDE_host ? 0 : -EPERM;
 
     rc = xsm_hvm_param_altp2mhvm(XSM_PRIV, d);
-    if ( rc || cmd == XEN_KHIDE_status )
+    if ( rc || cmd == XEN_KHIDE_status || cmd == XEN_KHIDE_integrity )
         return rc;
 
     if ( cmd != XEN_KHIDE_export )
@@ -31,7 +31,7 @@ static int check_caller(struct domain *d, unsigned int cmd)
     return xsm_mmu_update(XSM_TARGET, currd, NULL, d, access);
 }
 
-static int run_paused(struct domain *d, struct xen_khide_op *op)
+static int run_locked(struct domain *d, struct xen_khide_op *op)
 {
     /* A memory error has hit a hidden frame.  Touching it would crash Xen. */
     if ( ACCESS_ONCE(khide_of(d)->broken) )
@@ -51,8 +51,14 @@ static int run_paused(struct domain *d, struct xen_khide_op *op)
     case XEN_KHIDE_patch:
         return khide_patch(d, &op->u.patches);
 
+    case XEN_KHIDE_write:
+        return khide_write(d, &op->u.write);
+
     case XEN_KHIDE_export:
         return khide_export(d, &op->u.exported);
+
+    case XEN_KHIDE_enable_integrity:
+        return integrity_enable(d);
     }
 
     return -EOPNOTSUPP;
@@ -74,6 +80,17 @@ static int run(struct domain *d, struct xen_khide_op *op)
         return 0;
     }
 
+    if ( op->cmd == XEN_KHIDE_integrity )
+    {
+        memset(&op->u, 0, sizeof(op->u));
+        if ( integrity_enabled(d) )
+        {
+            op->u.integrity = khide->integrity;
+            op->u.integrity.state = khide->status.state;
+        }
+        return 0;
+    }
+
     if ( !khide )
         return -ENODEV;
 
@@ -87,10 +104,15 @@ static int run(struct domain *d, struct xen_khide_op *op)
     if ( !spin_trylock(&khide->lock) )
         return -ERESTART;
 
-    rc = d->is_dying ? -ESRCH : domain_pause_except_self(d);
-    if ( !rc )
+    if ( d->is_dying )
+        rc = -ESRCH;
+    /* Any process can have the JIT write a program, which nobody runs yet. */
+    else if ( op->cmd == XEN_KHIDE_write &&
+              op->u.write.size > XEN_KHIDE_MAX_ATOMIC_WRITE )
+        rc = run_locked(d, op);
+    else if ( !(rc = domain_pause_except_self(d)) )
     {
-        rc = run_paused(d, op);
+        rc = run_locked(d, op);
         domain_unpause_except_self(d);
     }
 
@@ -103,7 +125,8 @@ static bool has_output(unsigned int cmd)
 {
     return cmd == XEN_KHIDE_status || cmd == XEN_KHIDE_patch ||
            cmd == XEN_KHIDE_host || cmd == XEN_KHIDE_export ||
-           cmd == XEN_KHIDE_event;
+           cmd == XEN_KHIDE_event || cmd == XEN_KHIDE_integrity ||
+           cmd == XEN_KHIDE_host_integrity;
 }
 
 long khide_op(XEN_GUEST_HANDLE_PARAM(void) arg)
@@ -128,12 +151,13 @@ long khide_op(XEN_GUEST_HANDLE_PARAM(void) arg)
     if ( op.pad )
         return -EINVAL;
 
-    if ( op.cmd == XEN_KHIDE_host )
+    if ( op.cmd == XEN_KHIDE_host || op.cmd == XEN_KHIDE_host_integrity )
     {
         if ( !is_control_domain(current->domain) )
             return -EPERM;
 
-        op.u.value = khide_host_support();
+        op.u.value = op.cmd == XEN_KHIDE_host ? khide_host_support()
+                                              : integrity_host_support();
         rc = 0;
     }
     else if ( op.cmd == XEN_KHIDE_event )

@@ -9,6 +9,8 @@
 
 #include "private.h"
 
+#define INT3 0xcc
+
 static void write_code(struct page_info *page, unsigned int offset,
                        const uint8_t *bytes, unsigned int size)
 {
@@ -26,7 +28,7 @@ static struct page_info *following_page(const struct domain *d,
         return khide_page(extent, index + 1)->code;
 
     next = khide_find_extent(d, desc->next_gfn);
-    if ( !next || next->desc.gfn != desc->next_gfn ||
+    if ( !next || khide_is_constant(next) || next->desc.gfn != desc->next_gfn ||
          next->desc.prev_gfn != desc->gfn + index )
         return NULL;
 
@@ -91,6 +93,49 @@ int khide_patch(struct domain *d, struct xen_khide_patches *patches)
         if ( rc )
             return rc;
     }
+
+    return 0;
+}
+
+static void *generated_page(const struct domain *d, uint64_t gfn)
+{
+    const struct khide_extent *extent = khide_find_extent(d, gfn);
+
+    if ( !extent || !(extent->desc.flags & XEN_KHIDE_generated) )
+        return NULL;
+
+    return page_to_virt(khide_page(extent, gfn - extent->desc.gfn)->code);
+}
+
+int khide_write(struct domain *d, const struct xen_khide_write *write)
+{
+    unsigned int offset = PAGE_OFFSET(write->gpa), head, tail;
+    void *first, *second = NULL;
+
+    if ( write->pad )
+        return -EINVAL;
+
+    if ( write->size > XEN_KHIDE_MAX_WRITE )
+        return -E2BIG;
+
+    head = min_t(unsigned int, write->size, PAGE_SIZE - offset);
+    tail = write->size - head;
+    first = generated_page(d, PFN_DOWN(write->gpa));
+    if ( !first || (tail && !(second = generated_page(d, write->next_gfn))) )
+        return -EPERM;
+
+    if ( !write->bytes )
+    {
+        memset(first + offset, INT3, head);
+        if ( tail )
+            memset(second, INT3, tail);
+    }
+    else if ( raw_copy_from_guest(first + offset, _p(write->bytes), head) ||
+              (tail &&
+               raw_copy_from_guest(second, _p(write->bytes + head), tail)) )
+        return -EFAULT;
+
+    khide_of(d)->status.patches++;
 
     return 0;
 }

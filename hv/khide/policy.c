@@ -33,6 +33,23 @@ static bool site_is_valid(const struct xen_khide_site *site)
     return false;
 }
 
+static bool flags_are_valid(const struct xen_khide_extent *extent)
+{
+    switch ( extent->flags )
+    {
+    case 0:
+    case XEN_KHIDE_transient:
+        return true;
+
+    case XEN_KHIDE_constant:
+    case XEN_KHIDE_constant | XEN_KHIDE_transient:
+    case XEN_KHIDE_generated | XEN_KHIDE_transient:
+        return !extent->nr_sites && !extent->nr_data;
+    }
+
+    return false;
+}
+
 int khide_check_extent(const struct xen_khide_extent *extent, bool sealed)
 {
     if ( extent->nr_pages > XEN_KHIDE_MAX_EXTENT_PAGES ||
@@ -41,7 +58,7 @@ int khide_check_extent(const struct xen_khide_extent *extent, bool sealed)
         return -E2BIG;
 
     if ( !extent->nr_pages || extent->gfn > GFN_LIMIT - extent->nr_pages ||
-         (extent->flags & ~XEN_KHIDE_transient) )
+         !flags_are_valid(extent) )
         return -EINVAL;
 
     return sealed && !(extent->flags & XEN_KHIDE_transient) ? -EPERM : 0;

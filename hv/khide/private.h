@@ -6,10 +6,15 @@
  * guest's own frame.  That frame is overwritten with NOPs, and is called the
  * shadow.
  *
+ * Integrity keeps constants in the same way, except that the view maps them
+ * readable, and that their shadow stays a copy.  So whatever writes through
+ * the host p2m, such as a grant, does not change what the guest reads.
+ *
  * Locking: a hypercall that changes or exports hidden code holds
  * khide_domain.lock and has every other vCPU of the guest paused, so the
- * handlers of the guest's faults and fetches need no lock at all.  Changes to
- * the tree of extents and to the view also take the host p2m lock.
+ * handlers of the guest's faults and fetches need no lock at all.  Only a long
+ * write of generated code, which changes no bookkeeping, does not pause them.
+ * Changes to the tree of extents and to the view also take the host p2m lock.
  */
 
 #ifndef __KHIDE_PRIVATE_H__
@@ -60,6 +65,12 @@ struct khide_domain {
     bool has_permanent_code;
     bool broken;                    /* a memory error hit a hidden page */
 
+    /* Integrity's counters, its pins, and how far its seal has got. */
+    struct xen_khide_integrity integrity;
+    struct segment_register idtr;
+    unsigned long cr4_pins, efer_pins;
+    unsigned long restricted_gfns;
+
     struct timer deadline;
     unsigned int seconds_unsealed;
 
@@ -84,6 +95,11 @@ static inline struct khide_page *khide_page(const struct khide_extent *extent,
     return khide_item(extent->pages, index);
 }
 
+static inline bool khide_is_constant(const struct khide_extent *extent)
+{
+    return extent->desc.flags & XEN_KHIDE_constant;
+}
+
 /* domain.c */
 unsigned int khide_host_support(void);
 int khide_enable(struct domain *d, uint64_t allowance);
@@ -101,8 +117,20 @@ int khide_release(struct domain *d, uint64_t gfn);
 int khide_export(const struct domain *d, struct xen_khide_export *out);
 void khide_discard(struct domain *d, struct khide_extent *extent);
 
+/* fault.c */
+void khide_block(uint64_t *counter, unsigned int kind, const char *what);
+
+/* integrity.c */
+unsigned int integrity_host_support(void);
+int integrity_enable(struct domain *d);
+int integrity_seal(struct domain *d);
+
 /* patch.c */
 int khide_patch(struct domain *d, struct xen_khide_patches *patches);
+int khide_write(struct domain *d, const struct xen_khide_write *write);
+
+/* pins.c */
+int integrity_pin_registers(struct domain *d);
 
 /* reserve.c */
 int khide_init_reserve(struct khide_reserve *reserve, uint64_t allowance);

@@ -262,8 +262,9 @@ static void move_code(struct domain *d, const struct khide_extent *extent)
         void *shadow = __map_domain_page(khide_page(extent, i)->shadow);
 
         copy_page(code, shadow);
-        khide_make_shadow(shadow, code, i * PAGE_SIZE, extent->data,
-                          extent->desc.nr_data);
+        if ( !khide_is_constant(extent) )
+            khide_make_shadow(shadow, code, i * PAGE_SIZE, extent->data,
+                              extent->desc.nr_data);
         paging_mark_pfn_dirty(d, _pfn(extent->desc.gfn + i));
 
         unmap_domain_page(shadow);
@@ -277,6 +278,9 @@ int khide_map(struct domain *d, struct khide_extent *extent,
     const struct khide_extent *next;
     unsigned int i, nr = extent->desc.nr_pages;
     gfn_t gfn = _gfn(extent->desc.gfn);
+    /* User mode executes one of the constants, the vDSO. */
+    p2m_access_t access = khide_is_constant(extent) ? p2m_access_rx
+                                                    : p2m_access_x;
     int rc = 0;
 
     p2m_lock(host);
@@ -293,7 +297,7 @@ int khide_map(struct domain *d, struct khide_extent *extent,
     for ( i = 0; !rc && i < nr; i += 1U << order )
         rc = set_view(d, gfn_add(gfn, i),
                       page_to_mfn(khide_page(extent, i)->code), order,
-                      p2m_ram_ro, p2m_access_x);
+                      p2m_ram_ro, access);
 
     if ( rc )
         return_frames(d, extent);

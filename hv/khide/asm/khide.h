@@ -5,6 +5,7 @@
 #define __ASM_X86_KHIDE_H__
 
 #include <xen/sched.h>
+#include <asm/hvm/emulate.h>
 #include <asm/p2m.h>
 #include <asm/x86_emulate.h>
 #include <public/hvm/khide.h>
@@ -18,6 +19,20 @@ static inline bool khide_enabled(const struct domain *d)
     return IS_ENABLED(CONFIG_KHIDE) && is_hvm_domain(d) &&
            unlikely(d->arch.hvm.khide);
 }
+
+/* Integrity is enabled while a domain is built, and enforced from its seal. */
+static inline bool integrity_enabled(const struct domain *d)
+{
+    return khide_enabled(d) && d->arch.hvm.integrity != XEN_KHIDE_STATE_off;
+}
+
+static inline bool integrity_enforced(const struct domain *d)
+{
+    return khide_enabled(d) && d->arch.hvm.integrity == XEN_KHIDE_STATE_sealed;
+}
+
+/* Those of these bits that a guest has set at its seal stay set. */
+#define INTEGRITY_CR4_BITS (X86_CR4_SMEP | X86_CR4_SMAP | X86_CR4_UMIP)
 
 long khide_op(XEN_GUEST_HANDLE_PARAM(void) arg);
 
@@ -35,15 +50,23 @@ void khide_destroy(struct domain *d);
 /* Logs that KHide rules out @feature, and returns the error for it. */
 int khide_refuse(const struct domain *d, const char *feature);
 
-/*
- * These handle an EPT violation, and an instruction fetch by the emulator.
- * Both do nothing and return false if @gpa is not in hidden code.
- */
+/* Handles an EPT violation, or returns false if it is none of KHide's. */
 bool khide_handle_fault(paddr_t gpa, struct npfec npfec);
-bool khide_fetch(const struct domain *d, paddr_t gpa, void *buf,
-                 unsigned int size);
 
-/* For the emulator: if the page is hidden, these raise #GP and return true. */
+/*
+ * Like hvm_emulate_one_insn(), but logs nothing: neither the bytes of a hidden
+ * instruction, nor anything that a process could repeat at will.
+ */
+bool khide_emulate(hvm_emulate_validate_t *validate);
+
+/*
+ * Reads for the current vCPU what its CPU would, where the host p2m has only a
+ * shadow: hidden code for a @fetch, and constants.  Otherwise returns false.
+ */
+bool khide_read(const struct domain *d, paddr_t gpa, void *buf,
+                unsigned int size, bool fetch);
+
+/* For the emulator: these raise #GP and return true if the page is KHide's. */
 bool khide_faults_write(gfn_t gfn, struct x86_emulate_ctxt *ctxt);
 bool khide_faults_linear_write(unsigned long addr, uint32_t pfec,
                                struct x86_emulate_ctxt *ctxt);
@@ -74,5 +97,19 @@ void khide_mirror(struct domain *d, gfn_t gfn, mfn_t mfn, unsigned int order,
  * p2m's ioreq.lock.
  */
 void khide_mirror_ioreq(const struct domain *d);
+
+/* Call these only for a domain that is integrity_enabled(). */
+void integrity_update_mbec(struct vcpu *v);
+bool integrity_forbids_fetch(const struct vcpu *v, gfn_t gfn, bool user);
+
+/*
+ * Call these only for the current vCPU, and if integrity_enforced().  If they
+ * return false they have counted and logged that, and the caller raises #GP.
+ * The first two may set bits in *@value.
+ */
+bool integrity_allows_cr0(struct vcpu *v, unsigned long *value);
+bool integrity_allows_cr4(struct vcpu *v, unsigned long *value);
+bool integrity_allows_idt(struct vcpu *v, const struct segment_register *idtr);
+bool integrity_allows_msr(struct vcpu *v, unsigned int msr, uint64_t value);
 
 #endif /* __ASM_X86_KHIDE_H__ */

@@ -8,6 +8,10 @@
  * that must stay readable.  Once its kernel is hidden the guest seals, after
  * which it can hide only transient extents, such as modules.
  *
+ * With integrity, the seal also puts three rules in force: only hidden code
+ * runs in kernel mode, constant extents are never written, and the registers
+ * that guard entry into the kernel keep their values.
+ *
  * Xen, the toolstack and Linux all compile this file, so it includes nothing
  * and passes buffers as plain 64-bit virtual addresses.
  */
@@ -28,6 +32,8 @@
 #define XEN_KHIDE_MAX_EXTENT_DATA  256
 #define XEN_KHIDE_MAX_DATA_BYTES   4096         /* per domain */
 #define XEN_KHIDE_MAX_PATCHES      256          /* per call */
+#define XEN_KHIDE_MAX_WRITE        4096         /* bytes per call */
+#define XEN_KHIDE_MAX_ATOMIC_WRITE 8
 #define XEN_KHIDE_MAX_ALLOWANCE    (1UL << 30)  /* bytes per domain */
 
 /* What a read of hidden code returns: NOP. */
@@ -64,6 +70,9 @@ struct xen_khide_extent {
     uint64_t next_gfn;
     uint32_t nr_pages;
 #define XEN_KHIDE_transient (1U << 0)   /* the extent may be released */
+/* These two need integrity.  Such an extent has neither sites nor data. */
+#define XEN_KHIDE_constant  (1U << 1)   /* it is no code, and stays readable */
+#define XEN_KHIDE_generated (1U << 2)   /* it is transient, and takes writes */
     uint32_t flags;
     uint32_t nr_sites;
     uint32_t nr_data;
@@ -101,6 +110,15 @@ struct xen_khide_patches {
     uint32_t done;      /* OUT: how many were applied */
 };
 
+/* Changes generated code.  A short write is atomic to the other vCPUs. */
+struct xen_khide_write {
+    uint64_t gpa;
+    uint64_t next_gfn;  /* takes the bytes that run over the page's end */
+    uint64_t bytes;     /* or 0, to fill with INT3 */
+    uint32_t size;
+    uint32_t pad;       /* must be 0 */
+};
+
 struct xen_khide_status {
 #define XEN_KHIDE_STATE_off     0
 #define XEN_KHIDE_STATE_waiting 1   /* enabled, and not sealed yet */
@@ -118,6 +136,14 @@ struct xen_khide_status {
     uint64_t readable_pages;    /* executable but not hidden, says the guest */
 };
 
+struct xen_khide_integrity {
+    uint64_t state;             /* XEN_KHIDE_STATE_*: off without integrity */
+    uint64_t constant_pages;
+    uint64_t refused_fetches;   /* of other than hidden code, in kernel mode */
+    uint64_t refused_writes;    /* to constants */
+    uint64_t refused_registers; /* changes of a pinned bit or register */
+};
+
 /* Xen raises this global VIRQ, which is VIRQ_ARCH_7, when it has an event. */
 #define VIRQ_KHIDE 23
 
@@ -131,7 +157,8 @@ struct xen_khide_event {
 #define XEN_KHIDE_EVENT_write    1  /* as for refused_writes */
 #define XEN_KHIDE_EVENT_other    2  /* as for refused_other */
 #define XEN_KHIDE_EVENT_unsealed 3  /* Xen has stopped it at the deadline */
-#define XEN_KHIDE_NR_EVENT_KINDS 4
+#define XEN_KHIDE_EVENT_integrity 4 /* as for any of integrity's counters */
+#define XEN_KHIDE_NR_EVENT_KINDS 5
     struct {
         uint64_t count;
         uint64_t rip;           /* of the first, or 0 if it is not known */
@@ -143,6 +170,7 @@ struct xen_khide_event {
 #define XEN_KHIDE_HOST_no_hap       2
 #define XEN_KHIDE_HOST_no_exec_only 3
 #define XEN_KHIDE_HOST_no_altp2m    4
+#define XEN_KHIDE_HOST_no_mbec      5   /* only for integrity */
 
 struct xen_khide_op {
     uint16_t version;
@@ -153,11 +181,15 @@ struct xen_khide_op {
 #define XEN_KHIDE_seal    4
 #define XEN_KHIDE_patch   5     /* IN/OUT u.patches */
 #define XEN_KHIDE_report  6     /* IN u.value: readable executable pages */
+#define XEN_KHIDE_integrity 7   /* OUT u.integrity */
+#define XEN_KHIDE_write   8     /* IN u.write */
     /* Only the toolstack may use these commands. */
 #define XEN_KHIDE_host    64    /* OUT u.value: XEN_KHIDE_HOST_* */
 #define XEN_KHIDE_enable  65    /* IN u.value: the allowance */
 #define XEN_KHIDE_export  66    /* IN/OUT u.exported */
 #define XEN_KHIDE_event   67    /* OUT u.event, or -ENODATA */
+#define XEN_KHIDE_host_integrity   68   /* OUT u.value: XEN_KHIDE_HOST_* */
+#define XEN_KHIDE_enable_integrity 69   /* right after XEN_KHIDE_enable */
     uint16_t cmd;
     uint16_t domid;
     uint16_t pad;               /* must be 0 */
@@ -168,6 +200,8 @@ struct xen_khide_op {
         struct xen_khide_patches patches;
         struct xen_khide_export exported;
         struct xen_khide_event event;
+        struct xen_khide_integrity integrity;
+        struct xen_khide_write write;
         uint64_t reserved[15];
     } u;
 };
