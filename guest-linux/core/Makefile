@@ -5,5 +5,6 @@ obj-$(CONFIG_XENVEIL_ADELIE)	+= adelie/
 obj-$(CONFIG_XENVEIL_DIVERSITY)	+= diversity/
 obj-$(CONFIG_XENVEIL_FGKASLR)	+= fgkaslr/
 obj-$(CONFIG_XENVEIL_FLARE)	+= flare/
+obj-$(CONFIG_XENVEIL_INTEGRITY)	+= integrity/
 obj-$(CONFIG_XENVEIL_KHIDE)	+= khide/
 obj-$(CONFIG_XENVEIL_LAZARUS)	+= lazarus/

@@ -13,6 +13,7 @@
 #include <linux/init.h>
 #include <linux/kernel.h>
 #include <linux/khide.h>
+#include <linux/khide-integrity.h>
 #include <linux/printk.h>
 #include <linux/reboot.h>
 #include <linux/string.h>
@@ -79,7 +80,12 @@ static const char * __init remedy_for(const char *layer)
 		return adelie_require() ? NULL :
 		       "it needs CONFIG_XENVEIL_ADELIE=y, a guest that is not PV, and no adelie.period_ms=0";
 
-	return "this kernel has no such layer; it knows kaslr, fgkaslr, diversity, khide, lazarus, flare and adelie";
+	/* Its seal is still to come, and powers the guest off if it fails. */
+	if (!strcmp(layer, "integrity"))
+		return khide_integrity ? NULL :
+		       "boot the host into xenveil's Xen and set integrity = 1";
+
+	return "this kernel has no such layer; it knows kaslr, fgkaslr, diversity, khide, lazarus, flare, adelie and integrity";
 }
 
 static int __init check_required(void)

@@ -31,6 +31,8 @@ void __init khide_detect(void)
 
 	khide_enabled = !khide_call(XEN_KHIDE_status, &op) &&
 			op.u.status.state != XEN_KHIDE_STATE_off;
+	if (khide_enabled)
+		khide_detect_integrity();
 }
 
 bool khide_refuses(const char *feature)
@@ -81,16 +83,25 @@ static int __init hide_dummies(void)
 }
 
 /*
- * Turns a panic during the seal into a power-off. The same failure would recur at
- * each boot, so on_crash = "restart" must not see a crash.
+ * Turns a panic into a power-off. The same failure would recur at each boot, so
+ * on_crash = "restart" must not see a crash.
  */
-static int __init power_off(struct notifier_block *block, unsigned long event, void *message)
+static int power_off(struct notifier_block *block, unsigned long event, void *message)
 {
 	xen_reboot(SHUTDOWN_poweroff);
 	return NOTIFY_DONE;
 }
 
-static struct notifier_block refusal __initdata = { .notifier_call = power_off };
+void khide_give_up(const char *format, ...)
+{
+	static struct notifier_block refusal = { .notifier_call = power_off };
+	va_list arguments;
+	struct va_format reason = { format, &arguments };
+
+	atomic_notifier_chain_register(&panic_notifier_list, &refusal);
+	va_start(arguments, format);
+	panic("KHide: %pV", &reason);
+}
 
 /*
  * The seal comes late, so that the patching at boot needs no hypercalls. It still
@@ -105,32 +116,31 @@ static int __init khide_seal(void)
 	if (!khide_enabled)
 		return 0;
 
-	atomic_notifier_chain_register(&panic_notifier_list, &refusal);
-
 	/* Call depth tracking writes thunks into hidden padding whenever a module loads. */
 	if (cpu_feature_enabled(X86_FEATURE_CALL_DEPTH))
-		panic("KHide: cannot be combined with call depth tracking; drop the =stuff mitigation options");
+		khide_give_up("cannot be combined with call depth tracking; drop the =stuff mitigation options");
 
 	/* Page poisoning turns init_on_free off, which leaves copies of modules in the slabs. */
 	if (!want_init_on_free())
-		panic("KHide: cannot be combined with page poisoning; drop page_poison= and debug_pagealloc=");
+		khide_give_up("cannot be combined with page poisoning; drop page_poison= and debug_pagealloc=");
 
 	expected = get_unaligned((u32 *)(CANARY_DATA + 4)) |
 		   (0x01010101ULL * XEN_KHIDE_SHADOW_BYTE << 32);
 
-	err = hide_core_text() ?: hide_dummies() ?: khide_call(XEN_KHIDE_seal, &op);
+	/* With integrity the seal ends the right to run init code, so it has to wait. */
+	err = hide_core_text() ?: hide_dummies() ?:
+	      khide_integrity ? 0 : khide_call(XEN_KHIDE_seal, &op);
 	if (err == -ENOSPC)
-		panic("KHide: the kernel's code exceeds khide_memory; raise it in the guest's config");
+		khide_give_up("the kernel's code exceeds khide_memory; raise it in the guest's config");
 	if (err)
-		panic("KHide: Xen refused the kernel's code (%d); check the host's free memory and xl dmesg",
-		      err);
+		khide_give_up("Xen refused the kernel's code (%d); check the host's free memory and xl dmesg",
+			      err);
 
 	khide_hide_kernel_tables();
 
 	if (READ_ONCE(*(u64 *)(CANARY_DATA + 4)) != expected)
-		panic("KHide: sealed code does not read as its shadow");
+		khide_give_up("sealed code does not read as its shadow");
 
-	atomic_notifier_chain_unregister(&panic_notifier_list, &refusal);
 	pr_info("kernel code is execute-only\n");
 	return 0;
 }

@@ -11,10 +11,16 @@
 
 #include "private.h"
 
+#define SPARED_FRACTION	8
+
 static bool core_hidden __ro_after_init;
 
-/* The hidden pages of modules, by virtual page number. */
+/* The flags of each page that can be released, such as a module's, by virtual page number. */
 static DEFINE_XARRAY(transient_pages);
+
+/* How many bytes of khide_memory are promised. The lock also covers whatever takes some. */
+static size_t promised;
+static DEFINE_MUTEX(room_lock);
 
 int khide_call(unsigned int cmd, struct xen_khide_op *op)
 {
@@ -30,6 +36,11 @@ static unsigned long page_number(const void *addr)
 	return PFN_DOWN((unsigned long)addr);
 }
 
+u32 khide_flags_at(const void *addr)
+{
+	return xa_to_value(xa_load(&transient_pages, page_number(addr)));
+}
+
 bool khide_hides(const void *addr)
 {
 	if (!khide_enabled)
@@ -38,7 +49,12 @@ bool khide_hides(const void *addr)
 	if (addr >= (void *)_text && addr < (void *)PFN_ALIGN(_etext))
 		return core_hidden;
 
-	return xa_load(&transient_pages, page_number(addr));
+	return khide_flags_at(addr) && !(khide_flags_at(addr) & XEN_KHIDE_constant);
+}
+
+static bool is_transient(const struct khide_text *text)
+{
+	return text->flags & XEN_KHIDE_transient;
 }
 
 static u64 gfn_at(const struct khide_text *text, void *addr)
@@ -55,7 +71,7 @@ static struct xen_khide_extent extent_at(const struct khide_text *text, void *st
 	struct xen_khide_extent extent = {
 		.gfn = gfn_at(text, start),
 		.prev_gfn = gfn_at(text, start - PAGE_SIZE),
-		.flags = text->transient ? XEN_KHIDE_transient : 0,
+		.flags = text->flags,
 	};
 
 	do {
@@ -80,8 +96,9 @@ static int hide_extent(const struct khide_text *text, void *start,
 	op->u.hide.extent.nr_data = data_start < data_end;
 	op->u.hide.data = (unsigned long)&data;
 
-	for (page = start; text->transient && !err && page < end; page += PAGE_SIZE)
-		err = xa_insert(&transient_pages, page_number(page), xa_mk_value(0), GFP_KERNEL);
+	for (page = start; is_transient(text) && !err && page < end; page += PAGE_SIZE)
+		err = xa_insert(&transient_pages, page_number(page), xa_mk_value(text->flags),
+				GFP_KERNEL);
 
 	err = err ?: khide_call(XEN_KHIDE_hide, op);
 
@@ -91,12 +108,59 @@ static int hide_extent(const struct khide_text *text, void *start,
 	return err;
 }
 
+/* At worst, each page is an extent of its own, and Xen's heap needs more pages for those. */
+static size_t room_for(size_t size)
+{
+	return size ? size + size / 8 + 4 * PAGE_SIZE : 0;
+}
+
+static long free_room(bool sparingly)
+{
+	struct xen_khide_op op = {};
+
+	if (khide_call(XEN_KHIDE_status, &op))
+		return 0;
+
+	return op.u.status.allowance - op.u.status.memory - promised -
+	       (sparingly ? op.u.status.allowance / SPARED_FRACTION : 0);
+}
+
+static int check_room(size_t size, bool sparingly)
+{
+	return (long)room_for(size) > free_room(sparingly) ? -ENOSPC : 0;
+}
+
+long khide_room_for_jit(void)
+{
+	guard(mutex)(&room_lock);
+	return max(free_room(true), 0L);
+}
+
+int khide_promise(size_t size)
+{
+	int err;
+
+	guard(mutex)(&room_lock);
+	err = size ? check_room(size, false) : 0;
+	if (!err)
+		promised += room_for(size);
+
+	return err;
+}
+
+void khide_take_back(size_t size)
+{
+	guard(mutex)(&room_lock);
+	promised -= room_for(size);
+}
+
+/* The caller holds room_lock. */
 static int hide_extents(const struct khide_text *text,
 			struct xen_khide_site *sites, size_t nr_sites)
 {
 	struct xen_khide_site *sites_end = sites + nr_sites;
 	void *start = text->start;
-	int err = 0;
+	int err = promised ? check_room(text->end - start + nr_sites * sizeof(*sites), false) : 0;
 
 	while (!err && start < text->end) {
 		struct xen_khide_op op = {
@@ -133,9 +197,11 @@ int khide_hide(const struct khide_text *text)
 	mutex_lock(&text_mutex);
 
 	sites = khide_collect_sites(text, &nr_sites);
-	if (sites)
+	if (sites) {
+		guard(mutex)(&room_lock);
 		err = hide_extents(text, sites, nr_sites);
-	if (!err && !text->transient)
+	}
+	if (!err && !is_transient(text))
 		core_hidden = true;
 
 	mutex_unlock(&text_mutex);
@@ -147,11 +213,40 @@ int khide_hide(const struct khide_text *text)
 	return err;
 }
 
+int khide_hide_pages(void *start, size_t size, u32 flags)
+{
+	struct khide_text text = { start, start + size, flags };
+
+	guard(mutex)(&room_lock);
+	return hide_extents(&text, NULL, 0);
+}
+
+int khide_hide_sparingly(void *start, size_t size, u32 flags)
+{
+	struct khide_text text = { start, start + size, flags };
+
+	guard(mutex)(&room_lock);
+	return check_room(size, true) ?: hide_extents(&text, NULL, 0);
+}
+
+int khide_hide_promised(void *start, size_t size, u32 flags)
+{
+	struct khide_text text = { start, start + size, flags };
+
+	guard(mutex)(&room_lock);
+	promised -= room_for(size);
+	return hide_extents(&text, NULL, 0);
+}
+
 /* Releases the hidden pages of an allocation. Xen destroys the code, and returns them zeroed. */
 void khide_execmem_free(void *ptr)
 {
+	/* Xen does not keep the first page of a module's constants. */
+	if (khide_integrity && !khide_flags_at(ptr))
+		ptr += PAGE_SIZE;
+
 	/* The loop ends at the guard page after the allocation, at the latest. */
-	for (; khide_hides(ptr); ptr += PAGE_SIZE) {
+	for (; khide_flags_at(ptr); ptr += PAGE_SIZE) {
 		struct xen_khide_op op = { .u.value = PHYS_PFN(slow_virt_to_phys(ptr)) };
 		int err = khide_call(XEN_KHIDE_release, &op);
 

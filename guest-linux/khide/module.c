@@ -13,7 +13,7 @@ static int hide_module_text(struct module *mod, enum mod_mem_type type)
 	struct khide_text text = {
 		.start = start,
 		.end = start + PAGE_ALIGN(mod->mem[type].size),
-		.transient = true,
+		.flags = XEN_KHIDE_transient,
 		.static_calls = mod->static_call_sites,
 		.nr_static_calls = mod->num_static_call_sites,
 		.trampolines = start,

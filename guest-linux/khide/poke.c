@@ -47,6 +47,9 @@ bool khide_poke_queue(void *addr, const void *insn)
 
 	lockdep_assert_held(&text_mutex);
 
+	if (khide_write_generated(addr, insn, CALL_INSN_SIZE))
+		return true;
+
 	patch.gpa = slow_virt_to_phys(addr);
 
 	switch (*(const u8 *)insn) {

@@ -10,6 +10,7 @@
 #include <linux/extable.h>
 #include <linux/jump_label.h>
 #include <linux/khide.h>
+#include <linux/khide-integrity.h>
 #include <linux/khide-tables.h>
 #include <linux/printk.h>
 #include <linux/static_call.h>
@@ -33,7 +34,7 @@ int ftrace_is_dead(void);
 /* Whole pages of code, and the tables that say where it gets patched. */
 struct khide_text {
 	void *start, *end;
-	bool transient;
+	u32 flags;				/* of its extents */
 
 	/* Entries outside the text are ignored. */
 	struct jump_entry *jumps;
@@ -52,6 +53,28 @@ struct khide_text {
 
 int khide_call(unsigned int cmd, struct xen_khide_op *op);
 int khide_hide(const struct khide_text *text);
+
+/* Hands Xen whole pages that have no patch sites. */
+int khide_hide_pages(void *start, size_t size, u32 flags);
+
+/* The same, unless that would leave too little of khide_memory for modules. */
+int khide_hide_sparingly(void *start, size_t size, u32 flags);
+long khide_room_for_jit(void);
+void khide_limit_jit(void);
+
+/* Returns the flags of the transient extent at @addr, or 0 if there is none. */
+u32 khide_flags_at(const void *addr);
+
+/*
+ * Keeps room in khide_memory for @size bytes, which nothing else may then take.
+ * The promise ends when it is taken back, or used by khide_hide_promised().
+ */
+int khide_promise(size_t size);
+void khide_take_back(size_t size);
+int khide_hide_promised(void *start, size_t size, u32 flags);
+
+/* Logs why the guest cannot be protected, and powers it off. It does not return. */
+__printf(1, 2) void khide_give_up(const char *format, ...);
 
 /*
  * Returns the patch sites in ascending order, with offsets from text->start, or

@@ -84,12 +84,12 @@ void __init khide_hide_kernel_tables(void)
 		return;
 
 	if (!khide_has_key())
-		panic("KHide: the CPU lacks AES-NI, which hides the kernel's tables; boot with khide.tables=off to leave them readable");
+		khide_give_up("the CPU lacks AES-NI, which hides the kernel's tables; boot with khide.tables=off to leave them readable");
 
 	if (IS_ENABLED(CONFIG_KALLSYMS)) {
 		names = khide_sort_names();
 		if (!names)
-			panic("KHide: there is no memory to hide kallsyms; give the guest more");
+			khide_give_up("there is no memory to hide kallsyms; give the guest more");
 	}
 
 	ftrace_hide_records(NULL);

@@ -7,6 +7,7 @@
  * and otherwise jumps to the thunk.
  */
 
+#include <linux/khide-integrity.h>
 #include <linux/unaligned.h>
 
 #include <asm/nospec-branch.h>
@@ -124,8 +125,9 @@ void adelie_redirect_branches(struct adelie_module *m, const struct load_info *i
 /* Writes the gates into the read-only @page, which is going to be mapped at @address. */
 void adelie_write_gates(const struct adelie_module *m, const void *page, unsigned long address)
 {
-	u8 *code = adelie_unprotect(page);
+	u8 code[GATE_OFFSET(NR_GATES)];
 
+	memset(code, INT3_INSN_OPCODE, sizeof(code));
 	if (adelie_stays_near()) {
 		for (int gate = 0; gate < NR_GATES; gate++)
 			if (m->gate_targets[gate])
@@ -140,5 +142,8 @@ void adelie_write_gates(const struct adelie_module *m, const void *page, unsigne
 			memcpy(code + GATE_OFFSET(JUMP_GATE), plain_jump, sizeof(plain_jump));
 	}
 
-	adelie_protect();
+	if (!khide_write_generated((void *)page, code, sizeof(code))) {
+		memcpy(adelie_unprotect(page), code, sizeof(code));
+		adelie_protect();
+	}
 }

@@ -2,6 +2,8 @@
 /* A generation is one more mapping of a module's code, with a key of its own. */
 
 #include <linux/flare.h>
+#include <linux/khide.h>
+#include <linux/khide-integrity.h>
 #include <linux/random.h>
 #include <linux/set_memory.h>
 #include <linux/sizes.h>
@@ -65,6 +67,7 @@ static int prepare(const struct adelie_module *m, struct adelie_generation *gene
 	set_vm_flush_reset_perms(generation->gates);
 
 	return set_memory_ro((unsigned long)generation->gates, 1) ?:
+	       khide_hide_generated(generation->gates, PAGE_SIZE) ?:
 	       adelie_stays_near() ? 0 : adelie_init_window(&generation->window, code_pages(m) + 1);
 }
 
@@ -191,6 +194,7 @@ void adelie_free_generations(struct adelie_module *m)
 
 	for (int i = 0; i < ARRAY_SIZE(m->generations); i++) {
 		adelie_free_window(&m->generations[i].window);
+		khide_execmem_free(m->generations[i].gates);
 		vfree(m->generations[i].gates);
 		m->generations[i].gates = NULL;
 	}
