@@ -28,6 +28,18 @@ uint64_t libxl__xenveil_need_memkb(const libxl_domain_build_info *info)
     return settings.khide ? (settings.khide_mb << 10) + view_memkb(info) : 0;
 }
 
+static int enable_integrity(libxl__gc *gc, uint32_t domid)
+{
+    struct xen_khide_op op = {};
+
+    if (!xc_khide_op(CTX->xch, domid, XEN_KHIDE_enable_integrity, &op))
+        return 0;
+
+    LOGED(ERROR, domid, "xenveil: Xen did not enable integrity (see xl dmesg)");
+
+    return ERROR_FAIL;
+}
+
 int libxl__xenveil_enable(libxl__gc *gc, uint32_t domid,
                           const libxl_domain_build_info *info)
 {
@@ -44,7 +56,7 @@ int libxl__xenveil_enable(libxl__gc *gc, uint32_t domid,
                                  "tables; free some");
 
     if (!xc_khide_op(CTX->xch, domid, XEN_KHIDE_enable, &op))
-        return 0;
+        return settings.integrity ? enable_integrity(gc, domid) : 0;
 
     if (errno == ENOMEM) {
         LOGD(ERROR, domid, "xenveil: the host cannot reserve %"PRIu32" MiB for "
@@ -76,7 +88,7 @@ int libxl__xenveil_parse_image(libxl__gc *gc, uint32_t domid,
     }
 
     complaint = xc_dom_xenveil_parse(dom, settings.kaslr, settings.shuffle,
-                                     settings.khide);
+                                     settings.khide, settings.integrity);
 
     return complaint ? refuse(gc, domid, complaint) : 0;
 }
@@ -94,7 +106,7 @@ int libxl__xenveil_load_kernel(libxl__gc *gc, uint32_t domid,
     if (info->type == LIBXL_DOMAIN_TYPE_HVM)
         complaint = xc_dom_kaslr_load_hvm(dom, info->kernel, info->ramdisk,
                                           settings.shuffle, settings.khide,
-                                          &record);
+                                          settings.integrity, &record);
     else
         complaint = xc_dom_kaslr_load(dom, &record);
     if (complaint)

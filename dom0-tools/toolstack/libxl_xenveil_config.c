@@ -74,18 +74,18 @@ struct xenveil_settings libxl__xenveil_settings_of(
     return settings;
 }
 
-static enum xenveil_host ask_xen(libxl__gc *gc)
+static enum xenveil_host ask_xen(libxl__gc *gc, unsigned int question)
 {
     struct xen_khide_op op = {};
 
     BUILD_BUG_ON(XENVEIL_MAX_KHIDE_MB != XEN_KHIDE_MAX_ALLOWANCE >> 20);
 
-    if (xc_khide_op(CTX->xch, DOMID_SELF, XEN_KHIDE_host, &op))
+    if (xc_khide_op(CTX->xch, DOMID_SELF, question, &op))
         return errno == ENOSYS ? XENVEIL_HOST_STOCK_XEN
                                : XENVEIL_HOST_OTHER_VERSION;
 
-    return op.u.value <= XEN_KHIDE_HOST_no_altp2m ? op.u.value
-                                                  : XENVEIL_HOST_OTHER_VERSION;
+    return op.u.value <= XEN_KHIDE_HOST_no_mbec ? op.u.value
+                                                : XENVEIL_HOST_OTHER_VERSION;
 }
 
 /* Returns NULL or a complaint, which may point into @buffer. */
@@ -94,7 +94,7 @@ static const char *check(libxl__gc *gc, const libxl__domain_create_state *dcs,
                          char buffer[XENVEIL_POLICY_COMPLAINT_SIZE])
 {
     const libxl_domain_config *config = dcs->guest_config;
-    const char *complaint = NULL;
+    const char *complaint;
     struct xenveil_settings settings;
     struct xenveil_config facts;
 
@@ -102,8 +102,9 @@ static const char *check(libxl__gc *gc, const libxl__domain_create_state *dcs,
         !xenveil_meets_policy(buffer, policy, &settings))
         return buffer;
 
-    if (!settings.kaslr && !settings.khide)
-        return NULL;
+    complaint = xenveil_integrity_settings_obstacle(&settings);
+    if (complaint || (!settings.kaslr && !settings.khide))
+        return complaint;
 
     /* The end of the restore would refuse it too, but only at the failover. */
     if (dcs->restore_params.checkpointed_stream)
@@ -115,8 +116,14 @@ static const char *check(libxl__gc *gc, const libxl__domain_create_state *dcs,
         complaint = xenveil_config_obstacle(buffer, &facts, false);
     if (settings.khide && !complaint)
         complaint = xenveil_config_obstacle(buffer, &facts, true);
+    if (!complaint)
+        complaint = xenveil_host_obstacle(ask_xen(gc, XEN_KHIDE_host),
+                                          settings.khide);
+    if (settings.integrity && !complaint)
+        complaint = xenveil_integrity_host_obstacle(
+            ask_xen(gc, XEN_KHIDE_host_integrity));
 
-    return complaint ?: xenveil_host_obstacle(ask_xen(gc), settings.khide);
+    return complaint;
 }
 
 int libxl__xenveil_check(libxl__gc *gc, libxl__domain_create_state *dcs)

@@ -34,7 +34,7 @@ static void name_defaults(libxl__gc *gc, const libxl_domain_build_info *info)
     char **arg, *setting;
 
     for (arg = info->extra; arg && *arg; arg++) {
-        if (!xenveil_default_in(*arg))
+        if (!xenveil_default_in(*arg) || xenveil_setting_is_off(*arg))
             continue;
 
         setting = libxl__strndup(gc, xenveil_default_in(*arg),

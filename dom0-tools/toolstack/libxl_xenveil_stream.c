@@ -204,10 +204,29 @@ static int restore_khide(libxl__gc *gc, uint32_t domid, const void *state,
     return ERROR_FAIL;
 }
 
+/* Xen was told of integrity before the stream came, and cannot take it back. */
+static int check_integrity(libxl__gc *gc, uint32_t domid, bool asked,
+                           const void *state, size_t size)
+{
+    if (asked == xc_khide_saved_integrity(state, size))
+        return 0;
+
+    if (asked)
+        LOGD(ERROR, domid, "xenveil: the guest was saved without integrity, "
+             "which only a boot can add; restore it with integrity = 0");
+    else
+        LOGD(ERROR, domid, "xenveil: the guest was saved with integrity, "
+             "which only a boot can drop; restore it with integrity = 1");
+
+    return ERROR_INVAL;
+}
+
 int libxl__xenveil_restore(libxl__gc *gc, libxl__domain_create_state *dcs,
                            const void *body, uint32_t length)
 {
     const uint32_t domid = dcs->guest_domid;
+    const struct xenveil_settings asked =
+        libxl__xenveil_settings_of(&dcs->guest_config->b_info);
     const uint8_t *layout;
     record_header header = {};
     int rc;
@@ -239,14 +258,19 @@ int libxl__xenveil_restore(libxl__gc *gc, libxl__domain_create_state *dcs,
     }
     dcs->build_state.xenveil_restored = true;
 
-    if (header.khide_size &&
-        !libxl__xenveil_settings_of(&dcs->guest_config->b_info).khide) {
+    if (header.khide_size && !asked.khide) {
         LOGD(ERROR, domid, "xenveil: the guest was saved with its code "
              "hidden; restore it with khide = 1");
         return ERROR_INVAL;
     }
 
     layout = (const uint8_t *)body + header_size(&header);
+    rc = !header.khide_size ? 0 :
+         check_integrity(gc, domid, asked.integrity,
+                         layout + header.layout_size, header.khide_size);
+    if (rc)
+        return rc;
+
     rc = libxl__xenveil_pin_saved(gc, domid, dcs->guest_config,
                                   layout + header.layout_size +
                                   header.khide_size, header.build_size);

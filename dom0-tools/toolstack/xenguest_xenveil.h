@@ -18,7 +18,7 @@ struct xc_dom_image;
  * @shuffle adds a new order of the functions to @kaslr.
  */
 const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
-                                 bool shuffle, bool khide);
+                                 bool shuffle, bool khide, bool integrity);
 const char *xc_dom_kaslr_load(struct xc_dom_image *dom, const char **record);
 
 /*
@@ -29,7 +29,7 @@ const char *xc_dom_kaslr_load(struct xc_dom_image *dom, const char **record);
 void xc_dom_kaslr_use_firmware(struct xc_dom_image *dom);
 const char *xc_dom_kaslr_load_hvm(struct xc_dom_image *dom, const char *kernel,
                                   const char *ramdisk, bool shuffle, bool khide,
-                                  const char **record);
+                                  bool integrity, const char **record);
 
 /*
  * xc_dom_xenveil_parse() and xc_dom_kaslr_load_hvm() also refuse a layer in
@@ -42,6 +42,9 @@ const char *xc_dom_xenveil_check_keyless(struct xc_dom_image *dom,
                                          size_t size, const char *cmdline,
                                          bool pv);
 
+/* Did the guest whose state xc_khide_save() has written have integrity? */
+bool xc_khide_saved_integrity(const void *state, size_t size);
+
 /* The rest return 0, or -1 with errno set. */
 
 /* Fills in the header of @op.  Buffers must be hypercall buffers. */
@@ -52,7 +55,10 @@ int xc_khide_op(xc_interface *xch, uint32_t domid, unsigned int cmd,
 int xc_khide_save(xc_interface *xch, uint32_t domid, void **state,
                   size_t *size);
 
-/* The domain must have KHide enabled, and its memory restored. */
+/*
+ * The domain must have KHide enabled, with integrity exactly if the state has
+ * it, and its memory and vCPUs restored.
+ */
 int xc_khide_restore(xc_interface *xch, uint32_t domid, const void *state,
                      size_t size);
 

@@ -141,6 +141,8 @@ static const char *parse(struct xc_dom_image *dom, struct xc_dom_image *file,
                                bootable &&
                                file->parms->phys_entry != UNSET_ADDR32) ?:
         xenveil_kernel_obstacle(image.layers, guest->khide);
+    if ( !complaint && guest->integrity )
+        complaint = xenveil_integrity_kernel_obstacle(image.layers);
     if ( complaint )
         return complaint;
 
@@ -175,10 +177,11 @@ static bool has_room_for_entry(const struct xc_dom_image *dom)
 }
 
 const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
-                                 bool shuffle, bool khide)
+                                 bool shuffle, bool khide, bool integrity)
 {
     const struct kaslr_guest guest = {
         .kaslr = kaslr, .shuffle = shuffle, .khide = khide,
+        .integrity = integrity,
     };
 
     if ( kaslr && !has_room_for_entry(dom) )
@@ -395,10 +398,11 @@ static const char *lay_out_hvm(struct xc_dom_image *dom, const char *ramdisk,
 
 const char *xc_dom_kaslr_load_hvm(struct xc_dom_image *dom, const char *kernel,
                                   const char *ramdisk, bool shuffle, bool khide,
-                                  const char **record)
+                                  bool integrity, const char **record)
 {
     const struct kaslr_guest guest = {
         .hvm = true, .kaslr = true, .shuffle = shuffle, .khide = khide,
+        .integrity = integrity,
     };
     struct xc_dom_image *file = allocate_file(dom);
     struct xc_dom_seg entry_area;

@@ -9,7 +9,9 @@
 
 struct saved_khide {
     uint32_t version;           /* XEN_KHIDE_VERSION of the structures */
-    uint32_t sealed;
+#define SAVED_SEALED    (1U << 0)
+#define SAVED_INTEGRITY (1U << 1)
+    uint32_t flags;
     uint64_t readable_pages;
 };
 
@@ -75,8 +77,20 @@ int xc_khide_save(xc_interface *xch, uint32_t domid, void **state, size_t *size)
     if ( xc_khide_op(xch, domid, XEN_KHIDE_status, &op) )
         return -1;
 
-    header.sealed = op.u.status.state == XEN_KHIDE_STATE_sealed;
+    if ( op.u.status.state == XEN_KHIDE_STATE_sealed )
+        header.flags |= SAVED_SEALED;
     header.readable_pages = op.u.status.readable_pages;
+
+    op = (struct xen_khide_op){};
+
+    /* Until the host reboots after an upgrade, its Xen may lack this call. */
+    if ( xc_khide_op(xch, domid, XEN_KHIDE_integrity, &op) )
+    {
+        if ( errno != ENODEV && errno != EOPNOTSUPP )
+            return -1;
+    }
+    else if ( op.u.integrity.state != XEN_KHIDE_STATE_off )
+        header.flags |= SAVED_INTEGRITY;
 
     scratch = xencall_alloc_buffer(xch->xcall, sizeof(*scratch));
     out = scratch ? open_memstream(&buffer, size) : NULL;
@@ -151,6 +165,15 @@ static int restore_extent(xc_interface *xch, uint32_t domid,
     return xc_khide_op(xch, domid, XEN_KHIDE_hide, &op);
 }
 
+bool xc_khide_saved_integrity(const void *state, size_t size)
+{
+    struct reader in = { state, size };
+    struct saved_khide header;
+
+    return take(&in, &header, sizeof(header), 1, 1) &&
+           (header.flags & SAVED_INTEGRITY);
+}
+
 int xc_khide_restore(xc_interface *xch, uint32_t domid, const void *state,
                      size_t size)
 {
@@ -163,7 +186,8 @@ int xc_khide_restore(xc_interface *xch, uint32_t domid, const void *state,
     if ( !take(&in, &header, sizeof(header), 1, 1) )
         return -1;
 
-    if ( header.version != XEN_KHIDE_VERSION )
+    if ( header.version != XEN_KHIDE_VERSION ||
+         (header.flags & ~(SAVED_SEALED | SAVED_INTEGRITY)) )
     {
         errno = EILSEQ;
         return -1;
@@ -181,7 +205,7 @@ int xc_khide_restore(xc_interface *xch, uint32_t domid, const void *state,
     op.u.value = header.readable_pages;
     if ( !rc )
         rc = xc_khide_op(xch, domid, XEN_KHIDE_report, &op);
-    if ( !rc && header.sealed )
+    if ( !rc && (header.flags & SAVED_SEALED) )
         rc = xc_khide_op(xch, domid, XEN_KHIDE_seal, &op);
 
     return rc;

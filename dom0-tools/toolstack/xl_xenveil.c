@@ -174,3 +174,24 @@ void trim_xenveil_config(libxl_domain_config *d_config)
     }
     *to = NULL;
 }
+
+/*
+ * The config in a save file has every default that the guest booted with.  If
+ * integrity is not among them, today's default must wait for the next boot.
+ * libxl cannot tell that, as libvirt's saved configs have no defaults at all.
+ */
+void keep_xenveil_config(libxl_domain_config *d_config)
+{
+    char ignored[XENVEIL_POLICY_COMPLAINT_SIZE];
+    libxl_string_list *list = &d_config->b_info.extra;
+    struct xenveil_policy policy;
+    size_t i;
+
+    if (!xenveil_read_policy(ignored, &policy, d_config->c_info.name ?: ""))
+        return;
+
+    for (i = 0; i < XENVEIL_NR_KEYS; i++)
+        if (!strcmp(xenveil_keys[i], "integrity") &&
+            xenveil_policy_default(&policy, i, *list))
+            add_setting(list, xstrdup(XENVEIL_DEFAULT_PREFIX "integrity=0"));
+}

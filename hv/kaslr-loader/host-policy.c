@@ -95,10 +95,12 @@ static bool read_required(struct parser *parser, char *list)
             required->kaslr = required->shuffle = true;
         else if ( !strcmp(layer, "khide") )
             required->khide = true;
+        else if ( !strcmp(layer, "integrity") )
+            required->khide = required->integrity = true;
         else
             return FAULT(parser, "a host cannot require \"%.60s\"; choose from "
-                         "kaslr, fgkaslr and khide, and put a guest's own "
-                         "layers in its xenveil.require=", layer);
+                         "kaslr, fgkaslr, khide and integrity, and put a "
+                         "guest's own layers in its xenveil.require=", layer);
 
     return true;
 }
@@ -179,8 +181,8 @@ static bool read_line(struct parser *parser, char *line)
     for ( key = 0; strcmp(line, key_name(key)); )
         if ( ++key == XENVEIL_POLICY_KEYS )
             return FAULT(parser, "there is no key \"%.60s\"; the keys are "
-                         "kaslr, khide, khide_memory, require and exempt",
-                         line);
+                         "kaslr, khide, khide_memory, integrity, require and "
+                         "exempt", line);
 
     /* If the last one won, a second require could drop a layer unnoticed. */
     if ( lines[key] )
@@ -272,11 +274,29 @@ bool xenveil_read_policy(char complaint[XENVEIL_POLICY_COMPLAINT_SIZE],
     return valid;
 }
 
+/* The guest's own settings come last, so that they win over the defaults. */
+static bool gets_khide(const struct xenveil_policy *policy, char *const *args)
+{
+    char ignored[XENVEIL_COMPLAINT_SIZE];
+    struct xenveil_settings settings = {};
+    unsigned int key;
+
+    for ( key = 0; key < XENVEIL_NR_KEYS; key++ )
+        xenveil_apply_setting(ignored, &settings, policy->defaults[key]);
+    for ( ; args && *args; args++ )
+        xenveil_apply_setting(ignored, &settings, *args);
+
+    return settings.khide;
+}
+
 const char *xenveil_policy_default(const struct xenveil_policy *policy,
                                    unsigned int key, char *const *args)
 {
     size_t length = strlen(xenveil_keys[key]);
     const char *own;
+
+    if ( !strcmp(xenveil_keys[key], "integrity") && !gets_khide(policy, args) )
+        return NULL;
 
     for ( ; args && *args; args++ )
         if ( (own = xenveil_setting_in(*args)) &&
@@ -299,6 +319,8 @@ bool xenveil_meets_policy(char complaint[XENVEIL_POLICY_COMPLAINT_SIZE],
         layer = "kaslr", key = "kaslr = \"base\"";
     else if ( required->khide && !settings->khide )
         layer = "khide", key = "khide = 1";
+    else if ( required->integrity && !settings->integrity )
+        layer = "integrity", key = "integrity = 1";
     else
         return true;
 

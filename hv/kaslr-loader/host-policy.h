@@ -49,7 +49,10 @@ bool xenveil_parse_policy(char complaint[XENVEIL_POLICY_COMPLAINT_SIZE],
 bool xenveil_read_policy(char complaint[XENVEIL_POLICY_COMPLAINT_SIZE],
                          struct xenveil_policy *policy, const char *name);
 
-/* Returns the setting that a guest gets for @key, unless its @args have one. */
+/*
+ * Returns the setting that a guest gets for @key, unless its @args have one.
+ * Only a guest that has khide gets a default of integrity.
+ */
 const char *xenveil_policy_default(const struct xenveil_policy *policy,
                                    unsigned int key, char *const *args);
 

@@ -58,11 +58,15 @@ const char *xenveil_near_miss(const char *key)
     if ( resembles(bare, "khide") )
         return "did you mean \"khide\"?";
 
+    /* This is a common word, which another tool's key may well contain. */
+    if ( within(bare, "integrity", 1) )
+        return "did you mean \"integrity\"?";
+
     if ( strstr(bare, "xenveil") || !strcmp(bare, "flare") ||
          within(bare, "lazarus", 1) || within(bare, "adelie", 1) ||
          within(bare, "diversity", 1) )
-        return "the keys are kaslr, khide and khide_memory; other layers are "
-               "asked for by xenveil.require= in cmdline";
+        return "the keys are kaslr, khide, khide_memory and integrity; other "
+               "layers are asked for by xenveil.require= in cmdline";
 
     return NULL;
 }

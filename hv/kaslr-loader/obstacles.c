@@ -82,6 +82,7 @@ const char *xenveil_host_obstacle(enum xenveil_host host, bool khide)
     switch ( host )
     {
     case XENVEIL_HOST_READY:
+    case XENVEIL_HOST_NO_MBEC:
         return NULL;
 
     case XENVEIL_HOST_NO_VMX:
@@ -114,6 +115,34 @@ const char *xenveil_kernel_obstacle(uint32_t layers, bool khide)
 
     return "the kernel does not support KHide; boot xenveil's guest kernel "
            "(CONFIG_XENVEIL_KHIDE=y), or set khide = 0";
+}
+
+const char *xenveil_integrity_settings_obstacle(
+    const struct xenveil_settings *settings)
+{
+    if ( !settings->integrity || settings->khide )
+        return NULL;
+
+    return "integrity builds on khide; set khide = 1, or set integrity = 0";
+}
+
+const char *xenveil_integrity_host_obstacle(enum xenveil_host host)
+{
+    if ( host != XENVEIL_HOST_NO_MBEC )
+        return xenveil_host_obstacle(host, true);
+
+    return "integrity needs mode-based execute control (MBEC); use a Kaby "
+           "Lake, Skylake-X or later CPU without ept=no-mbec on Xen's command "
+           "line, or set integrity = 0 (khide still works)";
+}
+
+const char *xenveil_integrity_kernel_obstacle(uint32_t layers)
+{
+    if ( layers & XENVEIL_LAYER_INTEGRITY )
+        return NULL;
+
+    return "the kernel does not support integrity; boot xenveil's guest kernel "
+           "(CONFIG_XENVEIL_INTEGRITY=y), or set integrity = 0";
 }
 
 const char *xenveil_entry_obstacle(enum xenveil_type type, bool has_pvh_entry)

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * What keeps a guest from having kaslr or khide: its config, its host or its
- * kernel.  The toolstack refuses a guest by these rules, and "xenveil check"
- * and "xenveil doctor" foretell that by the same ones.
+ * What keeps a guest from having kaslr, khide or integrity: its config, its
+ * host or its kernel.  The toolstack refuses a guest by these rules, and
+ * "xenveil check" and "xenveil doctor" foretell that by the same ones.
  *
  * Each *_obstacle() returns NULL, or a cause and its remedy.  It speaks of
  * khide if @khide is set, and otherwise of kaslr.
@@ -30,13 +30,14 @@ struct xenveil_config {
     const char *firmware;
 };
 
-/* The first five are Xen's own answers, XEN_KHIDE_HOST_*. */
+/* The first six are Xen's own answers, XEN_KHIDE_HOST_*. */
 enum xenveil_host {
     XENVEIL_HOST_READY,
     XENVEIL_HOST_NO_VMX,
     XENVEIL_HOST_NO_HAP,
     XENVEIL_HOST_NO_EXEC_ONLY,
     XENVEIL_HOST_NO_ALTP2M,
+    XENVEIL_HOST_NO_MBEC,
     XENVEIL_HOST_STOCK_XEN,
     XENVEIL_HOST_OTHER_VERSION,
 };
@@ -54,6 +55,15 @@ const char *xenveil_host_obstacle(enum xenveil_host host, bool khide);
 
 /* @layers is the mask in the kernel's note. */
 const char *xenveil_kernel_obstacle(uint32_t layers, bool khide);
+
+/*
+ * What integrity needs on top of all that khide does.  Here @host is Xen's
+ * answer to XEN_KHIDE_host_integrity.
+ */
+const char *xenveil_integrity_settings_obstacle(
+    const struct xenveil_settings *settings);
+const char *xenveil_integrity_host_obstacle(enum xenveil_host host);
+const char *xenveil_integrity_kernel_obstacle(uint32_t layers);
 
 /* This one holds for any guest, whatever its settings. */
 const char *xenveil_entry_obstacle(enum xenveil_type type, bool has_pvh_entry);

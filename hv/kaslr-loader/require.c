@@ -26,6 +26,7 @@ static const struct {
       "its command line has flare=off; remove that" },
     { "adelie", XENVEIL_LAYER_ADELIE, LACKS("ADELIE"),
       "its command line has adelie.period_ms=0; remove that" },
+    { "integrity", XENVEIL_LAYER_INTEGRITY, LACKS("INTEGRITY"), NULL },
 };
 
 /* To Linux, Latin-1's no-break space is a space too. */
@@ -182,6 +183,11 @@ const char *kaslr_layer_obstacle(enum kaslr_layer layer,
         return guest->khide ? NULL :
                "the config does not give it; set khide = 1";
 
+    case KASLR_LAYER_INTEGRITY:
+        return guest->integrity ? NULL : guest->khide ?
+               "the config does not give it; set integrity = 1" :
+               "the config does not give it; set khide = 1 and integrity = 1";
+
     default:
         return demands->switched_off[layer] ? layers[layer].switch_off : NULL;
     }
@@ -194,7 +200,7 @@ bool kaslr_meets_demands(char complaint[XENVEIL_COMPLAINT_SIZE],
 {
     const char *name = demands->unknown, *reason = !*name ? NULL :
         "there is no such layer; choose from kaslr, fgkaslr, diversity, khide, "
-        "lazarus, flare and adelie";
+        "lazarus, flare, adelie and integrity";
     unsigned int layer;
 
     for ( layer = 0; !reason && layer < KASLR_LAYERS; layer++ )

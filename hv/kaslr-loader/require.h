@@ -21,6 +21,7 @@ enum kaslr_layer {
     KASLR_LAYER_LAZARUS,
     KASLR_LAYER_FLARE,
     KASLR_LAYER_ADELIE,
+    KASLR_LAYER_INTEGRITY,
     KASLR_LAYERS,
 };
 
@@ -35,7 +36,7 @@ struct kaslr_demands {
 /* What the config's type and keys give. */
 struct kaslr_guest {
     bool pv, hvm;               /* neither, for PVH */
-    bool kaslr, shuffle, khide;
+    bool kaslr, shuffle, khide, integrity;
 };
 
 void kaslr_read_demands(struct kaslr_demands *demands, const char *cmdline);

@@ -19,7 +19,7 @@ static const char *after(const char *text, const char *prefix)
 }
 
 const char *const xenveil_keys[XENVEIL_NR_KEYS] = {
-    "kaslr", "khide", "khide_memory",
+    "kaslr", "khide", "khide_memory", "integrity",
 };
 
 void xenveil_make_printable(char *text)
@@ -83,8 +83,15 @@ static const char *apply(struct xenveil_settings *settings, const char *setting)
 
         settings->khide_mb = mb;
     }
+    else if ( (value = after(setting, "integrity=")) )
+    {
+        if ( strcmp(value, "0") && strcmp(value, "1") )
+            return "use integrity = 1 or 0";
+
+        settings->integrity = strcmp(value, "0");
+    }
     else
-        return "the keys are kaslr, khide and khide_memory";
+        return "the keys are kaslr, khide, khide_memory and integrity";
 
     return NULL;
 }
@@ -119,8 +126,8 @@ bool xenveil_is_stray_setting(char complaint[XENVEIL_COMPLAINT_SIZE],
         return false;
 
     snprintf(complaint, XENVEIL_COMPLAINT_SIZE,
-             "\"%.*s=\" is no setting; write xenveil.kaslr=, xenveil.khide= or "
-             "xenveil.khide_memory=", MAX_QUOTED, name);
+             "\"%.*s=\" is no setting; write xenveil.kaslr=, xenveil.khide=, "
+             "xenveil.khide_memory= or xenveil.integrity=", MAX_QUOTED, name);
 
     return true;
 }
@@ -129,5 +136,6 @@ bool xenveil_setting_is_off(const char *arg)
 {
     const char *setting = xenveil_setting_in(arg) ?: "";
 
-    return !strcmp(setting, "kaslr=off") || !strcmp(setting, "khide=0");
+    return !strcmp(setting, "kaslr=off") || !strcmp(setting, "khide=0") ||
+           !strcmp(setting, "integrity=0");
 }

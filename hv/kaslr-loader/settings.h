@@ -11,7 +11,7 @@
 #include <stdint.h>
 
 #define XENVEIL_PREFIX           "xenveil."
-#define XENVEIL_NR_KEYS          3
+#define XENVEIL_NR_KEYS          4
 #define XENVEIL_DEFAULT_KHIDE_MB 64
 #define XENVEIL_MAX_KHIDE_MB     1024
 
@@ -22,6 +22,7 @@ struct xenveil_settings {
     bool kaslr;
     bool shuffle;               /* kaslr = "function" */
     bool khide;
+    bool integrity;
     uint32_t khide_mb;
 };
 
