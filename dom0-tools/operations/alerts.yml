@@ -9,6 +9,12 @@ groups:
           severity: critical
         annotations:
           summary: "Something in {{ $labels.guest }} has touched its kernel's hidden code"
+      - alert: XenveilIntegrityAttacked
+        expr: time() - xenveil_last_event_timestamp_seconds{kind="integrity"} < 3600
+        labels:
+          severity: critical
+        annotations:
+          summary: "Something in {{ $labels.guest }} has tried to add code to its kernel, or to change what guards it"
       - alert: XenveilGuestCrashed
         expr: time() - xenveil_last_event_timestamp_seconds{kind="crash"} < 3600
         labels:

@@ -6,7 +6,7 @@ Linux's build has a copy of this file and of elf.py, so both must work with no o
 
 import sys
 
-LAYERS = ("kaslr", "fgkaslr", "diversity", "khide", "lazarus", "flare", "adelie")
+LAYERS = ("kaslr", "fgkaslr", "diversity", "khide", "lazarus", "flare", "adelie", "integrity")
 
 
 class XenveilError(Exception):

@@ -8,6 +8,7 @@ KINDS = {
     "read": (2, "KHide blocked a read of its hidden code"),
     "write": (2, "KHide blocked a write to its hidden code"),
     "access": (2, "KHide refused another access to its hidden code"),
+    "integrity": (2, "Xen blocked new code in its kernel, or a change to a constant or a pinned register"),
     "crash": (3, "it crashed"),
     "refusal": (3, "it was refused"),
     "late_move": (4, "it says that a module moved late"),

@@ -87,7 +87,8 @@ def collect_of(domain: domains.Domain, expected: Sequence[str] | None) -> AuditR
     try:
         first = survey()
         search = functools.cache(lambda: code_tables.search(first, guest.read, guest.is_populated()))
-        evidence = Evidence(first, guest.read, domain.layout(), claims["khide"], claims["adelie"], survey, search)
+        said = claims["khide"], claims["adelie"], claims["integrity"]
+        evidence = Evidence(first, guest.read, domain.layout(), *said, survey, search)
         verdicts, page_tables = examine(evidence)
         tables = search()
     except UntestableError as error:

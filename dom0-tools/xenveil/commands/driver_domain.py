@@ -14,7 +14,7 @@ from ..config.guest_config import Findings, Text
 from ..config.kernel_parameters import MAX_PERIOD_MS
 from ..config.protection import ON_CRASH, Protection, protection_on
 from ..config.xl_syntax import string
-from ..ramdisk import images, reader, wifi
+from ..ramdisk import images, installation, reader, wifi
 from ..ramdisk.guest_kernel import GuestKernel
 from ..ramdisk.initramfs import Initramfs
 from ..xen.domains import Domain
@@ -105,6 +105,7 @@ def _config(domain: DriverDomain, stem: Path, memory_mb: int) -> Iterator[str]:
     yield f"cmdline = {string(' '.join(_cmdline(domain)))}"
     yield f"kaslr = {string(protection.kaslr)}"
     yield f"khide = {protection.khide}"
+    yield f"integrity = {protection.integrity}"
     yield f"on_crash = {string(ON_CRASH)}"
     if hvm:
         # Each device that QEMU emulates is a way for the domain to attack it.
@@ -141,7 +142,8 @@ def write(domain: DriverDomain, output: Path, host: Host) -> str:
     _check(domain)
     if output.resolve().is_relative_to(XENDOMAINS_FOLDER.resolve()):
         raise XenveilError(f"xendomains would start {output} in no order; write to /etc/xenveil/auto")
-    domain = domain._replace(without=list(protection_on(host, domain.without).without))
+    protection = protection_on(host, domain.without).for_kernel(domain.kernel or installation.newest_kernel())
+    domain = domain._replace(without=list(protection.without))
     if domain.kind == "firewall" and not domain.vif:
         domain = domain._replace(vif=["backend=net,untrusted"])
     kernel = GuestKernel(domain.kernel, domain.modules, domain.layers)

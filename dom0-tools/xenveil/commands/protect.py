@@ -35,7 +35,9 @@ def _refuse_to_weaken(config: GuestConfig, protection: Protection, without: Sequ
     lost = had.intersection(Protection(without).layers).difference(protection.layers)
     if lost:
         names = ",".join(layer for layer in LAYERS if layer in lost)
-        raise XenveilError(f"it asks for {names}, which this host cannot give; to drop that, add --without {names}")
+        raise XenveilError(
+            f"it asks for {names}, which this host or the kernel cannot give; to drop that, add --without {names}"
+        )
 
 
 def _refusals(report: check.CheckReport) -> list[str]:
@@ -125,7 +127,7 @@ def run(args: argparse.Namespace) -> None:
     if len(args.configs) > MAX_CONFIGS:
         raise XenveilError(f"that is over the limit of {MAX_CONFIGS:,} configs; protect them in several runs")
     host, boot_files = Host(), Path(os.path.abspath(args.boot_files))
-    protection = protection_on(host, args.without)
+    protection = protection_on(host, args.without).for_kernel(boot_files / "vmlinuz")
     if host.is_dom0 and not (boot_files / MODULES_IMAGE).is_file():
         raise XenveilError(f"there is no guest kernel in {str(boot_files)!r}; install xenveil-guest-kernel-RELEASE")
 

@@ -23,7 +23,7 @@ REPORT_VERSION = 1
 SCRATCH = Path("/var/lib/xenveil")
 LOOPS = {"calls": "system calls", "processes": "processes", "memory": "files in memory", "disk": "disk reads"}
 # For these, no setting of the host would help.
-LACKING_HARDWARE = ("no_vmx", "no_exec_only")
+LACKING_HARDWARE = ("no_vmx", "no_exec_only", "no_mbec")
 WORDS = {"pass": "pass", "fail": "FAIL", "impossible": "not possible here", "untested": "untested"}
 PROBES = {
     "kaslr": "its kernel is not where the control's is",
@@ -32,6 +32,7 @@ PROBES = {
     "lazarus": "user mode's page tables show nothing of its layout, and the control's do",
     "flare": "dummies fill the ranges of its image and modules, and not the control's",
     "adelie": "its modules move, and the control's stay",
+    "integrity": "Xen enforces its rules, and none of its executable pages can be read, unlike the control's",
 }
 
 
@@ -160,11 +161,12 @@ def collect(boot_files: Path, timeout: int, host: Host) -> SelftestReport:
         "costs": {},
     }
     obstacles = {name: obstacle for name in LAYERS if (obstacle := host.obstacle(name))}
+    support = {"khide": host.khide_support, "integrity": host.integrity_support}
     for name, obstacle in obstacles.items():
-        is_impossible = name == "khide" and host.khide_support in LACKING_HARDWARE
+        is_impossible = support.get(name) in LACKING_HARDWARE
         checks[name] = {"result": "impossible" if is_impossible else "fail", "detail": obstacle}
 
-    if obstacles.keys() <= {"khide"}:
+    if obstacles.keys() <= support.keys():
         try:
             if not (boot_files / MODULES_IMAGE).is_file():
                 raise XenveilError(

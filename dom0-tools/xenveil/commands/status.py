@@ -9,7 +9,7 @@ from .. import printable
 from ..kernel import entropy
 from ..xen import devices, domains, layers, moving_modules, releases
 from ..xen.hypervisor import Hypervisor
-from ..xen.layers import AdelieLayer, FgkaslrLayer, GuestLayer, KaslrLayer, KhideLayer, Layer
+from ..xen.layers import AdelieLayer, FgkaslrLayer, GuestLayer, IntegrityLayer, KaslrLayer, KhideLayer, Layer
 from . import options
 
 REPORT_VERSION = 1
@@ -25,10 +25,16 @@ HOST_NOTES = {
     "no_exec_only": "khide is not available: this CPU has no execute-only EPT entries",
     "no_altp2m": "khide is not available: add altp2m=1 to Xen's command line",
 }
+# These are for a host that has KHide.
+INTEGRITY_NOTES = {
+    "no_mbec": "integrity is not available: this CPU has no mode-based execute control, or Xen has ept=no-mbec",
+    "other_version": "integrity is not available: reboot into the Xen that came with this xenveil",
+}
 
 
 class HostReport(TypedDict):
     khide: str
+    integrity: str
     newest_release: str | None
 
 
@@ -61,7 +67,7 @@ def collect(wanted: str | None) -> StatusReport:
         }
         for domain in guests
     ]
-    host: HostReport = {"khide": xen.khide_support(), "newest_release": newest}
+    host: HostReport = {"khide": xen.khide_support(), "integrity": xen.integrity_support(), "newest_release": newest}
     return {"version": REPORT_VERSION, "host": host, "domains": reports}
 
 
@@ -101,6 +107,19 @@ def _describe_khide(layer: KhideLayer) -> Iterator[str]:
         yield TABLES_HIDDEN if layer["guest_reported"]["tables_hidden"] else TABLES_READABLE
 
 
+def _describe_integrity(layer: IntegrityLayer) -> Iterator[str]:
+    if layer["state"] == "waiting":
+        yield "waiting: the kernel has not sealed its code yet"
+    elif not layer["active"]:
+        yield _inactive(layer)
+    else:
+        yield f"on: {layer['constant_pages']} pages are constant"
+        yield (
+            "{refused_fetches} refused fetches, {refused_writes} refused writes, "
+            "{refused_registers} refused changes of registers"
+        ).format(**layer)
+
+
 def _describe_reported(layer: GuestLayer) -> Iterator[str]:
     if layer["reported"]:
         yield f"{'on' if layer['active'] else _inactive(layer)} (guest-reported)"
@@ -122,6 +141,7 @@ def _describe_layers(found: layers.Layers) -> dict[str, Iterator[str]]:
         "lazarus": _describe_reported(found["lazarus"]),
         "flare": _describe_reported(found["flare"]),
         "adelie": _describe_adelie(found["adelie"]),
+        "integrity": _describe_integrity(found["integrity"]),
     }
 
 
@@ -141,7 +161,7 @@ def _overview(guests: list[DomainReport]) -> Iterator[str]:
 def render(report: StatusReport) -> Iterator[str]:
     if len(report["domains"]) > 1:
         yield from _overview(report["domains"])
-    if note := HOST_NOTES.get(report["host"]["khide"]):
+    if note := HOST_NOTES.get(report["host"]["khide"]) or INTEGRITY_NOTES.get(report["host"]["integrity"]):
         yield f"Note: {note}."
     if not report["domains"]:
         yield "No guests are running."

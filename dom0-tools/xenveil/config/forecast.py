@@ -21,6 +21,8 @@ MAX_RAM = 512 << 30
 # The builder leaves this much to hvmloader at the end of RAM.
 HVM_MARGIN_MB = 2
 PAGE = 4096
+# With integrity, even the small kernel's constants take this much of khide_memory.
+LEAST_CONSTANTS_MB = 4
 
 
 class Verdict(NamedTuple):
@@ -162,7 +164,7 @@ class Forecast:
 
     def _by_builder(self, layer: str) -> Verdict:
         """Judges a layer that the settings turn on. The obstacles come in the order in which libxl looks for them."""
-        if obstacle := rules.config_obstacle(self._facts, layer):
+        if obstacle := rules.settings_obstacle(self._settings, layer) or rules.config_obstacle(self._facts, layer):
             return _no(obstacle)
         if self._host.is_dom0 and (obstacle := self._host.obstacle(layer)):
             return _no(obstacle)
@@ -171,12 +173,12 @@ class Forecast:
         if self._file and (obstacle := rules.kernel_obstacle(self._file.kernel.image, layer)):
             return _no(obstacle)
         try:
-            if layer != "khide":
+            if layer not in rules.ON_KHIDE:
                 return self._randomized(layer == "fgkaslr")
             if self._settings.kaslr and not self._asked.kaslr:
                 # KHide alone has made the builder draw a base, so it fails if that does.
                 self._randomized(False)
-            return self._khide()
+            return self._khide(layer == "integrity")
         except loader.LoaderError as refusal:
             return _no(refusal)
 
@@ -194,7 +196,7 @@ class Forecast:
         kernel.place_in(memory, seed)
         return YES
 
-    def _khide(self) -> Verdict:
+    def _khide(self, with_constants: bool) -> Verdict:
         for name in "retbleed", "indirect_target_selection":
             if "stuff" in self._parameters.values(name):
                 return Verdict("unknown", f"the guest panics on a CPU that needs {name}=stuff; remove that parameter")
@@ -204,6 +206,9 @@ class Forecast:
             code = sum(loader.unit_sizes(self._file.kernel.plan()))
             if code > self._settings.khide_mb << 20:
                 return _no(f"the kernel alone has over {code >> 20} MiB of code, so it panics; raise khide_memory")
+            if with_constants and code > (self._settings.khide_mb - LEAST_CONSTANTS_MB) << 20:
+                needed = (code >> 20) + LEAST_CONSTANTS_MB
+                return _no(f"the kernel has over {needed} MiB of code and constants, so it panics; raise khide_memory")
         return YES
 
     def _without_builder(self, layer: str) -> Verdict:

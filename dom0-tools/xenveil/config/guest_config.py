@@ -13,13 +13,13 @@ from ..kernel import command_line
 from ..xen import rules
 
 PREFIX = "xenveil."
-OWN_KEYS = ("kaslr", "khide", "khide_memory")
+OWN_KEYS = ("kaslr", "khide", "khide_memory", "integrity")
 # libxl gives this much to a guest whose config names no memory.
 DEFAULT_MEMORY_MB = 32
 MAX_QUOTED = 80
 SMART_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
 LIBVIRT_SPELLINGS = {
-    r'\b(kaslr|khide) = "?(\w+)"?': rf"<xen:arg value='{PREFIX}\1=\2'/>",
+    r'\b(kaslr|khide|integrity) = "?(\w+)"?': rf"<xen:arg value='{PREFIX}\1=\2'/>",
     r'\btype = "pvh"(,? without pvshim)?': "<os><type>xenpvh</type>",
     r"\bhap = 0": "<hap state='off'/>",
     r"\bkernel=": "<kernel>",

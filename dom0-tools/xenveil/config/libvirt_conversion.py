@@ -25,7 +25,8 @@ def _put_text(editor: XmlEditor, path: str, text: str) -> None:
 
 def _put_settings(editor: XmlEditor, config: GuestConfig, change: Conversion) -> None:
     """Each new element declares its prefix, so that it means the same whatever the file's other prefixes are."""
-    for key, value in ("kaslr", change.protection.kaslr), ("khide", change.protection.khide):
+    protection = change.protection
+    for key, value in ("kaslr", protection.kaslr), ("khide", protection.khide), ("integrity", protection.integrity):
         wanted = f"{PREFIX}{key}={value}"
         present = [text for text, _ in config.extra if text.partition("=")[0] == PREFIX + key]
         if present == [wanted]:

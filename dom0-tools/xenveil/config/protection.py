@@ -3,10 +3,13 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from .. import LAYERS, XenveilError, print_error
+from ..kernel import kernel_file
 from ..kernel.command_line import REQUIRE
+from ..xen import rules
 from ..xen.host import Host
 
 SWITCHES = {"lazarus": "lazarus=off", "flare": "flare=off", "adelie": "adelie.period_ms=0"}
@@ -20,6 +23,8 @@ class Protection(NamedTuple):
     @property
     def layers(self) -> list[str]:
         off = {*self.without, "fgkaslr"} if "kaslr" in self.without else set(self.without)
+        if "khide" in off:
+            off.add("integrity")
         # FLARE hides nothing that LAZARUS does not, so a guest asks for FLARE only without LAZARUS.
         if "lazarus" not in off:
             off.add("flare")
@@ -33,6 +38,28 @@ class Protection(NamedTuple):
     def khide(self) -> int:
         return int("khide" in self.layers)
 
+    @property
+    def integrity(self) -> int:
+        return int("integrity" in self.layers)
+
+    def for_kernel(self, path: Path) -> "Protection":
+        """Leaves out integrity if the kernel has KHide without it. A kernel with another fault is refused later."""
+        try:
+            image = kernel_file.read(path).kernel.image if self.integrity else None
+        except XenveilError:
+            return self
+        if not image or rules.kernel_obstacle(image, "khide"):
+            return self
+        return self.leaving_out("integrity", rules.kernel_obstacle(image, "integrity"))
+
+    def leaving_out(self, layer: str, obstacle: str | None) -> "Protection":
+        """Drops the layer, and says so, if it is wanted and has an obstacle."""
+        if not obstacle or layer not in self.layers:
+            return self
+        fewer = Protection([*self.without, layer])
+        print_error(f"leaving out {' and '.join(name for name in self.layers if name not in fewer.layers)}: {obstacle}")
+        return fewer
+
     def parameters(self) -> Iterator[str]:
         """Yields the words for the kernel's command line."""
         if self.layers:
@@ -43,16 +70,15 @@ class Protection(NamedTuple):
 
 
 def protection_on(host: Host, without: Sequence[str]) -> Protection:
-    """Leaves out KHide if the host cannot give it. What keeps a host from any other layer can be mended."""
+    """Leaves out KHide and integrity if the host cannot give them. What keeps it from other layers can be mended."""
     wanted = Protection(without)
     if not host.is_dom0:
         return wanted
     if os.geteuid():
         raise XenveilError("only root may ask Xen which layers this host can give; use sudo")
     for layer in wanted.layers:
-        if layer != "khide" and (obstacle := host.obstacle(layer)):
+        if layer not in rules.ON_KHIDE and (obstacle := host.obstacle(layer)):
             raise XenveilError(f"this host cannot give {layer}: {obstacle}")
-    if wanted.khide and (obstacle := host.obstacle("khide")):
-        print_error(f"leaving out khide: {obstacle}")
-        return Protection([*without, "khide"])
+    for layer in rules.ON_KHIDE:
+        wanted = wanted.leaving_out(layer, host.obstacle(layer))
     return wanted

@@ -62,6 +62,7 @@ def convert(data: bytes, config: GuestConfig, wishes: Wishes) -> bytes:
     _put_modules_disk(editor, config, spec)
     editor.set("kaslr", change.protection.kaslr)
     editor.set("khide", change.protection.khide)
+    editor.set("integrity", change.protection.integrity)
     if not str(editor.value("on_crash")).endswith(ON_CRASH):
         editor.set("on_crash", ON_CRASH)
     return editor.data

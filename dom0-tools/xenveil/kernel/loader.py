@@ -18,7 +18,7 @@ ENTRY_ADDRESS = 0x1000000
 ENTRY_SIZE = 0x7000
 NOTE_NAME = b"xenveil"
 NOTE_RANDOMIZED = 0x78760002
-DECLARED_LAYERS = {"diversity": 4, "khide": 1, "lazarus": 8, "flare": 16, "adelie": 32}
+DECLARED_LAYERS = {"diversity": 4, "khide": 1, "lazarus": 8, "flare": 16, "adelie": 32, "integrity": 64}
 # This bit of the ELF note's layers says that the kernel was linked so that its functions can move.
 SHUFFLEABLE = 2
 ERRORS = {

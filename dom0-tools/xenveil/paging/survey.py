@@ -13,7 +13,9 @@ from .page_tables import ENTRIES, PMD, PRESENT, PUD, TOP, PageTables, Reader, fr
 from .shapes import ABSENT
 
 EFER_LONG_MODE = 1 << 10
+CR0_WP = 1 << 16
 CR4_FIVE_LEVELS = 1 << 12
+CR4_SMEP = 1 << 20
 
 
 def _roots(read: Reader, cr3: int) -> tuple[int, int | None]:
@@ -33,6 +35,7 @@ class Survey:
     """Only the constructor reads the guest's memory, so the guest need be paused only while that runs."""
 
     def __init__(self, cpus: Sequence[Cpu], read: Reader) -> None:
+        self.has_wp_and_smep = all(cpu.cr0 & CR0_WP and cpu.cr4 & CR4_SMEP for cpu in cpus)
         self._cpus = [cpu for cpu in cpus if cpu.msr_efer & EFER_LONG_MODE]
         if not self._cpus:
             raise UntestableError("it runs no 64-bit kernel; wait until it has booted")

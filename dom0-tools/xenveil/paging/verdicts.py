@@ -8,13 +8,15 @@ from typing import NamedTuple
 from .. import UntestableError
 from ..xen.guest_state import PAGE
 from ..xen.hypervisor import SHADOW_BYTE
-from ..xen.layers import AdelieLayer, KhideLayer
+from ..xen.layers import AdelieLayer, IntegrityLayer, KhideLayer
 from ..xen.layouts import LayoutRecord
 from . import code_tables, ranges
 from .page_tables import Reader
 from .survey import Survey
 
 MAX_WAIT_MS = 10_000
+# A module that is loading, or a CPU that is starting, gets these pauses in which to finish.
+SECOND_LOOKS_MS = (200, 1000, 3000)
 
 # Whether the layer passes, or None if it could not be tested, and the reason.
 Verdict = tuple[bool | None, str]
@@ -26,6 +28,7 @@ class Evidence(NamedTuple):
     layout: LayoutRecord | None
     khide: KhideLayer
     adelie: AdelieLayer
+    integrity: IntegrityLayer
     survey_again: Callable[[], Survey]
     search_tables: Callable[[], code_tables.TablesReport]
 
@@ -133,6 +136,32 @@ def _adelie(evidence: Evidence) -> Verdict:
     return True, f"{len(after.keys() & before.keys()):,} pages of module code have left their addresses"
 
 
+def _shown_bytes(evidence: Evidence, survey: Survey) -> dict[int, int]:
+    """Returns, for each executable frame that is not all NOPs, how many of its bytes differ."""
+    frames = [*survey.kernel.image_code, *survey.kernel.module_code]
+    pages = zip(frames, evidence.read(frames), strict=True)
+    return {frame: shown for frame, page in pages if (shown := PAGE - (page or b"").count(SHADOW_BYTE))}
+
+
+def _integrity(evidence: Evidence) -> Verdict:
+    if not evidence.integrity["active"]:
+        return False, "Xen does not enforce it; set khide = 1 and integrity = 1, and wait until it has booted"
+    allowed = evidence.khide.get("declared_data_bytes", 0)
+    guarded, shown = evidence.survey.has_wp_and_smep, _shown_bytes(evidence, evidence.survey)
+    for wait in SECOND_LOOKS_MS:
+        if guarded and sum(shown.values()) <= allowed:
+            break
+        time.sleep(wait / 1000)
+        survey = evidence.survey_again()
+        guarded |= survey.has_wp_and_smep
+        shown = {frame: count for frame, count in _shown_bytes(evidence, survey).items() if frame in shown}
+    if not guarded:
+        return False, "one of its CPUs runs without CR0.WP or CR4.SMEP, though Xen has sealed it; restart the guest"
+    if sum(shown.values()) > allowed:
+        return False, "an executable page of its kernel can be read, though Xen has sealed it; restart the guest"
+    return True, "Xen has sealed it, every CPU has WP and SMEP, and all executable pages read as NOPs"
+
+
 CHECKS: dict[str, Callable[[Evidence], Verdict]] = {
     "kaslr": _kaslr,
     "fgkaslr": _fgkaslr,
@@ -140,6 +169,7 @@ CHECKS: dict[str, Callable[[Evidence], Verdict]] = {
     "lazarus": _lazarus,
     "flare": _flare,
     "adelie": _adelie,
+    "integrity": _integrity,
 }
 
 

@@ -48,7 +48,8 @@ class Throwaway:
         }
         disk = string(f"vdev=xvdz,format=raw,access=ro,target={boot_files / MODULES_IMAGE}")
         lines = [f"{key} = {string(value)}" for key, value in keys.items()]
-        self._config = "\n".join([*lines, f"khide = {protection.khide}", f"memory = {MEMORY_MB}", f"disk = [{disk}]\n"])
+        lines += [f"khide = {protection.khide}", f"integrity = {protection.integrity}"]
+        self._config = "\n".join([*lines, f"memory = {MEMORY_MB}", f"disk = [{disk}]\n"])
 
     def _xl(self, *arguments: object) -> None:
         # A control is unprotected on purpose, which the host's policy may forbid.

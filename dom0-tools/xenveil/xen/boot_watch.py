@@ -109,7 +109,9 @@ class BootWatch:
             if not (said := self.guest.guest_report()):
                 return f"its kernel has not reported on xenveil.require=, which only xenveil's knows; {SEE_CONSOLE}"
             # A kernel may write its report just before it refuses to boot, so the report's contents count too.
-            in_force = {*self._placed, *(name for name, on in (said | {"khide": khide == "sealed"}).items() if on)}
+            integrity = STATES[_xen().integrity_status(self.guest.id)["state"]]
+            said |= {"khide": khide == "sealed", "integrity": integrity == "sealed"}
+            in_force = {*self._placed, *(name for name, on in said.items() if on)}
             if lacking := self._required - in_force:
                 return f"{', '.join(sorted(lacking))} is required and not in force; see 'xenveil status'"
         if self._mounts_root and not store().read(f"/local/domain/{self.guest.id}/{ROOT_KEY}"):

@@ -21,6 +21,7 @@ MAX_VCPUS = 128
 CPU_RECORD = 2
 CPU_SIZE = 1032
 CPU_FIELDS = {
+    "cr0": 656,
     "cr3": 672,
     "cr4": 680,
     "tr_base": 856,
@@ -36,6 +37,7 @@ CPU_FIELDS = {
 
 @dataclass(frozen=True)
 class Cpu:
+    cr0: int
     cr3: int
     cr4: int
     tr_base: int

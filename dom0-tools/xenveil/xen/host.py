@@ -13,7 +13,7 @@ LIBRARY_FOLDERS = ("usr/local/lib", "usr/lib/x86_64-linux-gnu", "usr/lib64", "us
 # Our xl and libxl contain the prefix of the settings, and the stock ones do not.
 MARK = b"xenveil."
 PACKAGED_XEN = "boot/xenveil/xen.gz"
-TOOLSTACK_LAYERS = ("kaslr", "fgkaslr", "khide")
+TOOLSTACK_LAYERS = ("kaslr", "fgkaslr", "khide", "integrity")
 
 
 class Host:
@@ -44,6 +44,11 @@ class Host:
     def khide_support(self) -> str | None:
         """Xen's answer, one of rules.HOSTS. It is None if Xen cannot be asked, which takes root in dom0."""
         return Hypervisor().khide_support() if self.is_dom0 and os.geteuid() == 0 else None
+
+    @cached_property
+    def integrity_support(self) -> str | None:
+        """Xen's answer for integrity, in the same terms."""
+        return Hypervisor().integrity_support() if self.khide_support else None
 
     def _first(self, *paths: str) -> Path | None:
         return next((self.root / path for path in paths if (self.root / path).is_file()), None)
@@ -78,8 +83,18 @@ class Host:
         installed = (self.root / PACKAGED_XEN).exists()
         return obstacle if installed else f"{obstacle}, after you install xenveil-hypervisor"
 
+    def _integrity_obstacle(self) -> str | None:
+        features = self.cpu.get("vmx flags", "").split()
+        if not self.is_dom0 and "ept_x_only" in features and "ept_mode_based_exec" not in features:
+            return rules.host_obstacle("no_mbec", "integrity")
+        if (obstacle := self.obstacle("khide")) or not self.integrity_support:
+            return obstacle
+        return rules.host_obstacle(self.integrity_support, "integrity")
+
     def obstacle(self, layer: str) -> str | None:
         """Returns why a guest of this host cannot have the layer, and what to change."""
+        if layer == "integrity":
+            return self._integrity_obstacle()
         if layer == "khide" and self.khide_support != "ready" and (support := self._support_by_cpu()):
             return rules.host_obstacle(support, layer)
         if not self.is_dom0:

@@ -15,14 +15,16 @@ HVMOP_KHIDE = 0x4B48
 VERSION = 1
 OP_SIZE = 128
 CMD_STATUS = 1
+CMD_INTEGRITY = 7
 CMD_HOST = 64
 CMD_EVENT = 67
+CMD_HOST_INTEGRITY = 68
 VIRQ = 23
-EVENT_KINDS = ("read", "write", "access", "unsealed")
+EVENT_KINDS = ("read", "write", "access", "unsealed", "integrity")
 EVENT_FORMAT = f"<16sQH6x{2 * len(EVENT_KINDS)}Q"
 SHADOW_BYTE = 0x90
 STATES = ("off", "waiting", "sealed")
-HOST_SUPPORT = ("ready", "no_vmx", "no_hap", "no_exec_only", "no_altp2m")
+HOST_SUPPORT = ("ready", "no_vmx", "no_hap", "no_exec_only", "no_altp2m", "no_mbec")
 STATUS_FIELDS = (
     "state",
     "allowance",
@@ -36,6 +38,7 @@ STATUS_FIELDS = (
     "patches",
     "readable_pages",
 )
+INTEGRITY_FIELDS = ("state", "constant_pages", "refused_fetches", "refused_writes", "refused_registers")
 
 
 class TakenEvent(NamedTuple):
@@ -68,11 +71,14 @@ class Hypervisor:
         failed = self._library.xencall2(self._handle, HYPERVISOR_HVM_OP, ctypes.c_uint64(HVMOP_KHIDE), self._buffer)
         return ctypes.get_errno() if failed else 0
 
-    def _call(self, command: int, domid: int, count: int) -> tuple[int, ...] | None:
-        """Returns the first words of the answer, or None if Xen has no KHide or the domain has just gone."""
+    def _call(self, command: int, domid: int, count: int, absent: tuple[int, ...] = ()) -> tuple[int, ...] | None:
+        """Returns the first words of the answer.
+
+        Returns None if Xen has no KHide, if the domain has just gone, or if the error is among those in absent.
+        """
         if not (error := self._error_of(command, domid)):
             return struct.unpack_from(f"<{count}Q", ctypes.string_at(self._buffer, OP_SIZE), 8)
-        if error in (errno.ENOSYS, errno.ESRCH):
+        if error in (errno.ENOSYS, errno.ESRCH, *absent):
             return None
         raise XenveilError(
             f"Xen refused to report on KHide ({os.strerror(error)}): "
@@ -82,6 +88,12 @@ class Hypervisor:
     def khide_support(self) -> str:
         answer = self._call(CMD_HOST, 0, 1)
         return "stock_xen" if answer is None else HOST_SUPPORT[answer[0]]
+
+    def integrity_support(self) -> str:
+        """Until the host reboots after an upgrade, its Xen may have KHide and not know this question."""
+        if answer := self._call(CMD_HOST_INTEGRITY, 0, 1, absent=(errno.EPERM,)):
+            return HOST_SUPPORT[answer[0]]
+        return "stock_xen" if self.khide_support() == "stock_xen" else "other_version"
 
     def take_event(self) -> TakenEvent | None:
         if (error := self._error_of(CMD_EVENT, 0)) == errno.ENODATA:
@@ -96,3 +108,7 @@ class Hypervisor:
     def khide_status(self, domid: int) -> dict[str, int]:
         answer = self._call(CMD_STATUS, domid, len(STATUS_FIELDS)) or (0,) * len(STATUS_FIELDS)
         return dict(zip(STATUS_FIELDS, answer, strict=True))
+
+    def integrity_status(self, domid: int) -> dict[str, int]:
+        answer = self._call(CMD_INTEGRITY, domid, len(INTEGRITY_FIELDS), absent=(errno.ENODEV, errno.EOPNOTSUPP))
+        return dict(zip(INTEGRITY_FIELDS, answer or (0,) * len(INTEGRITY_FIELDS), strict=True))

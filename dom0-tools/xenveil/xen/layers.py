@@ -48,6 +48,19 @@ class KhideLayer(Layer, KhideCounters):
     state: str
 
 
+class IntegrityCounters(TypedDict, total=False):
+    """A report has these unless integrity is off."""
+
+    constant_pages: int
+    refused_fetches: int
+    refused_writes: int
+    refused_registers: int
+
+
+class IntegrityLayer(Layer, IntegrityCounters):
+    state: str
+
+
 class GuestLayer(Layer):
     """A layer that dom0 knows of only by the guest's word."""
 
@@ -66,6 +79,7 @@ class Layers(TypedDict):
     lazarus: GuestLayer
     flare: GuestLayer
     adelie: AdelieLayer
+    integrity: IntegrityLayer
 
 
 def by_name(layers: Layers) -> dict[str, Layer]:
@@ -115,6 +129,25 @@ def _khide(status: dict[str, int], settings: dict[str, str], tables_hidden: bool
     }
 
 
+def _integrity(status: dict[str, int], settings: dict[str, str]) -> IntegrityLayer:
+    state = STATES[status["state"]]
+    layer: IntegrityLayer = {
+        "requested": settings.get("integrity", "0") != "0",
+        "active": state == "sealed",
+        "source": "xen",
+        "state": state,
+    }
+    if state == "off":
+        return layer
+    return {
+        **layer,
+        "constant_pages": status["constant_pages"],
+        "refused_fetches": status["refused_fetches"],
+        "refused_writes": status["refused_writes"],
+        "refused_registers": status["refused_registers"],
+    }
+
+
 def of(domain: Domain, xen: Hypervisor) -> Layers:
     settings, layout, said = domain.settings(), domain.layout(), domain.guest_report()
 
@@ -129,6 +162,7 @@ def of(domain: Domain, xen: Hypervisor) -> Layers:
         "lazarus": reported("lazarus"),
         "flare": reported("flare"),
         "adelie": {**reported("adelie"), **moving_modules.parse(domain.module_report() if "adelie" in said else "")},
+        "integrity": _integrity(xen.integrity_status(domain.id), settings),
     }
     for name in domain.required_layers() & layers.keys():
         layer = by_name(layers)[name]

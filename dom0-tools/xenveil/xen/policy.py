@@ -13,8 +13,8 @@ from . import rules
 VARIABLE = "XENVEIL_POLICY"
 DEFAULT_PREFIX = "xenveil.default."
 COMPLAINT_SIZE = 1024
-KEYS = ("kaslr", "khide", "khide_memory", "require", "exempt")
-NR_SETTINGS = 3
+KEYS = ("kaslr", "khide", "khide_memory", "integrity", "require", "exempt")
+NR_SETTINGS = 4
 
 
 class PolicyReport(TypedDict):

@@ -14,15 +14,24 @@ from ..kernel import loader
 
 COMPLAINT_SIZE = 256
 TYPES = ("pv", "pvshim", "pvh", "hvm")
-HOSTS = ("ready", "no_vmx", "no_hap", "no_exec_only", "no_altp2m", "stock_xen", "other_version")
+HOSTS = ("ready", "no_vmx", "no_hap", "no_exec_only", "no_altp2m", "no_mbec", "stock_xen", "other_version")
+# These layers have all the obstacles of KHide.
+ON_KHIDE = ("khide", "integrity")
 
 
 class Settings(Structure):
-    _fields_ = (("kaslr", c_bool), ("shuffle", c_bool), ("khide", c_bool), ("khide_mb", c_uint32))
+    _fields_ = (
+        ("kaslr", c_bool),
+        ("shuffle", c_bool),
+        ("khide", c_bool),
+        ("integrity", c_bool),
+        ("khide_mb", c_uint32),
+    )
 
     @property
     def layers(self) -> list[str]:
-        return [name for name, on in {"kaslr": self.kaslr, "fgkaslr": self.shuffle, "khide": self.khide}.items() if on]
+        keys = {"kaslr": self.kaslr, "fgkaslr": self.shuffle, "khide": self.khide, "integrity": self.integrity}
+        return [name for name, on in keys.items() if on]
 
 
 class Config(Structure):
@@ -43,7 +52,7 @@ class Demands(Structure):
 
 
 class Guest(Structure):
-    _fields_ = tuple((name, c_bool) for name in ("pv", "hvm", "kaslr", "shuffle", "khide"))
+    _fields_ = tuple((name, c_bool) for name in ("pv", "hvm", "kaslr", "shuffle", "khide", "integrity"))
 
 
 def call(name: str, result: type | None, *arguments: object) -> Any:
@@ -82,17 +91,26 @@ def complete_settings(settings: Settings, config: Config) -> Settings:
     return complete
 
 
+def settings_obstacle(settings: Settings, layer: str) -> str | None:
+    return _obstacle("xenveil_integrity_settings_obstacle", byref(settings)) if layer == "integrity" else None
+
+
 def config_obstacle(config: Config, layer: str) -> str | None:
     buffer = ctypes.create_string_buffer(COMPLAINT_SIZE)
-    return _obstacle("xenveil_config_obstacle", buffer, byref(config), layer == "khide")
+    return _obstacle("xenveil_config_obstacle", buffer, byref(config), layer in ON_KHIDE)
 
 
 def host_obstacle(support: str, layer: str) -> str | None:
+    if layer == "integrity":
+        return _obstacle("xenveil_integrity_host_obstacle", HOSTS.index(support))
     return _obstacle("xenveil_host_obstacle", HOSTS.index(support), layer == "khide")
 
 
 def kernel_obstacle(image: loader.Image, layer: str) -> str | None:
-    return _obstacle("xenveil_kernel_obstacle", c_uint32(image.layers), layer == "khide")
+    obstacle = _obstacle("xenveil_kernel_obstacle", c_uint32(image.layers), layer in ON_KHIDE)
+    if not obstacle and layer == "integrity":
+        return _obstacle("xenveil_integrity_kernel_obstacle", c_uint32(image.layers))
+    return obstacle
 
 
 def entry_obstacle(config: Config, has_pvh_entry: bool) -> str | None:
@@ -108,5 +126,6 @@ def read_demands(cmdline: bytes) -> Demands:
 def layer_obstacle(layer: str, demands: Demands, config: Config, settings: Settings, image: loader.Image) -> str | None:
     """Why libxl would refuse this guest if xenveil.require= named the layer."""
     kind = TYPES[config.type]
-    guest = Guest(kind in ("pv", "pvshim"), kind == "hvm", settings.kaslr, settings.shuffle, settings.khide)
+    keys = settings.kaslr, settings.shuffle, settings.khide, settings.integrity
+    guest = Guest(kind in ("pv", "pvshim"), kind == "hvm", *keys)
     return _obstacle("kaslr_layer_obstacle", LAYERS.index(layer), byref(demands), byref(guest), byref(image))
