@@ -49,7 +49,7 @@ def test_it_boots_on_xen_with_every_layer_and_passes_the_audit(boot_host, tmp_pa
     required = f"xenveil.require={','.join(LAYERS)}"
     with (
         boot_host("intel", kernels=(), files=files) as host,
-        Guest(host, "full", "full", required, memory=384, kaslr="function", khide=1) as guest,
+        Guest(host, "full", "full", required, memory=384, kaslr="function", khide=1, integrity=1) as guest,
     ):
         assert [name for name, layer in audit(guest)["layers"].items() if layer["result"] != "pass"] == ["diversity"]
         assert report(guest)["modules"]["xfs"]["moving"]

@@ -25,9 +25,10 @@ def guests(boot_host, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("rings")
     drivers = (Kernel().drivers(*names) for names in (rings.BACK_DRIVERS, rings.FRONT_DRIVERS))
     files = rings.files(scratch, *drivers, [PROBES / "mover.ko"])
+    keys = {"kaslr": "function", "khide": 1, "integrity": 1}
     with (
         boot_host("intel", kernels=(), files=files) as host,
-        rings.pair(host, scratch.name, f"xenveil.require={','.join(LAYERS)}", khide=1, kaslr="function") as both,
+        rings.pair(host, scratch.name, f"xenveil.require={','.join(LAYERS)}", **keys) as both,
     ):
         yield both
 

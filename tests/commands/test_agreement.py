@@ -36,8 +36,12 @@ DISK_BOOT = {**HVM, "kernel": None}
 TWISTS = [
     *({"kaslr": value} for value in ("yes", "Base", "", 1, ["base"], "base\x7f")),
     *({"khide": value} for value in ("on", "01", 2)),
+    *(
+        {"integrity": value, "khide": khide, "khide_memory": 8}
+        for value, khide in ((1, 0), (1, None), ("on", 1), (0, 0))
+    ),
     *({"khide_memory": value} for value in (0, 1025, "8M", " +08", str(8 - 2**64))),
-    *({key: 1} for key in ("kalsr", "k_hide", "khide_mem", "fgkaslr", "flare", "kasan")),
+    *({key: 1} for key in ("kalsr", "k_hide", "khide_mem", "fgkaslr", "flare", "kasan", "integrety")),
     *(
         {"device_model_args": [text]}
         for text in ("xenveil.khide=1", "xenveil.kaslr=function", "xenveil.khdie=1", "xenveil.kaslr", "kaslr=base")
@@ -66,6 +70,7 @@ TWISTS = [
 SLOW_TWISTS = [HVM, DISK_BOOT, {**HVM, "kaslr": "off", "khide": 1}, {**HVM, "kaslr": "base", "firmware": "bios"}]
 # Each host gets these sound configs in every run.
 CONTROLS = [{"kaslr": "function", "khide": khide, "require": "fgkaslr"} for khide in (0, 1)]
+CONTROLS += [{"khide": 1, "integrity": 1, "khide_memory": 8, "require": "integrity"}]
 
 
 def draw_config(rng, name, twist):
@@ -138,7 +143,7 @@ def test_check_and_libxl_give_the_same_verdict(boot_host, make_host, tmp_path, l
         try:
             for kernel in kernels.iterdir():
                 host.put(f"{FOLDER}/{kernel.name}", kernel.read_bytes())
-            support = json.loads(host.run("xenveil status --json"))["host"]["khide"]
+            support = json.loads(host.run("xenveil status --json"))["host"]
             texts = host.run("; echo @; ".join(f"cat /{name}" for name in HOST_FILES)).split("@\n")
             answers = create_each(host, configs)
             history = [json.loads(line) for line in host.run(f"cat {HISTORY}").splitlines()]
@@ -146,7 +151,8 @@ def test_check_and_libxl_give_the_same_verdict(boot_host, make_host, tmp_path, l
             host.run(f"rm -rf {FOLDER} {HISTORY}")
 
     # check runs here, where it is fast, on a copy of what that dom0 says of itself.
-    twin = make_host(support, files=dict(zip(HOST_FILES, texts, strict=True)), toolstack=BUILD / "xen")
+    files = dict(zip(HOST_FILES, texts, strict=True))
+    twin = make_host(support["khide"], files=files, toolstack=BUILD / "xen", integrity=support["integrity"])
     modes = {entry["name"]: entry["layout"]["mode"] for entry in history}
     faults, granted = [], set()
     for name, (made, said) in answers.items():
@@ -160,4 +166,4 @@ def test_check_and_libxl_give_the_same_verdict(boot_host, make_host, tmp_path, l
     # A run in which nearly every guest is refused would prove little.
     assert 0.1 < sum(made for made, _ in answers.values()) / len(answers) < 0.6
     assert granted >= {"kaslr", "fgkaslr"}
-    assert ("khide" in granted) == (vendor == "intel")
+    assert ("khide" in granted) == ("integrity" in granted) == (vendor == "intel")

@@ -104,6 +104,42 @@ def test_good_config_gets_every_layer(run, make_host, config):
         assert report["layers"][layer] == {"requested": True, "result": "yes", "detail": ""}
 
 
+INTEGRITY = xl(REQUIRE, f"{REQUIRE},integrity") + "integrity = 1\n"
+INTEGRITY_XML = changed(
+    xml(REQUIRE, f"{REQUIRE},integrity"),
+    "</xen:commandline>",
+    "<xen:arg value='xenveil.integrity=1'/></xen:commandline>",
+)
+
+
+@pytest.mark.parametrize("config", [INTEGRITY, changed(INTEGRITY, '"pvh"', '"hvm"'), INTEGRITY_XML])
+def test_integrity_is_given_only_by_a_host_with_mbec(run, make_host, config):
+    report, text = run(config, host=make_host())
+    assert (report["ok"], report["findings"], report["layers"]["integrity"]["result"]) == (True, [], "yes"), text
+    report, text = run(config, host=make_host(integrity="no_mbec"))
+    assert (report["failed"], "mode-based execute control" in text) == (["integrity"], True)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (changed(INTEGRITY, "khide = 1\n", ""), "integrity builds on khide; set khide = 1"),
+        (changed(INTEGRITY, "integrity = 1\n", ""), "the config does not give it; set integrity = 1"),
+        (changed(INTEGRITY_XML, "integrity=1", "integrity=0"), "set <xen:arg value='xenveil.integrity=1'/>"),
+        (INTEGRITY + "nestedhvm = 1\n", "nestedhvm"),
+        (INTEGRITY + "khide_memory = 4\n", "of code and constants, so it panics; raise khide_memory"),
+    ],
+)
+def test_integrity_that_the_config_rules_out(run, config, reason):
+    report, _ = run(config)
+    assert ("integrity" in report["failed"], reason in report["layers"]["integrity"]["detail"]) == (True, True)
+
+
+def test_kernel_may_have_khide_without_integrity(run, tmp_path):
+    report, text = run(INTEGRITY, tiny_kernels.write_without_integrity(tmp_path / "older"))
+    assert (report["failed"], "CONFIG_XENVEIL_INTEGRITY=y" in text) == (["integrity"], True)
+
+
 @pytest.mark.qemu
 def test_real_kernels(run, make_host):
     ours, debian = xl(KERNEL, str(BUILD / "guest/vmlinuz")), xl(KERNEL, str(Kernel("debian-6.1").folder / "vmlinuz"))
@@ -350,7 +386,7 @@ def test_it_says_what_it_cannot_know(run, kernels):
     for config in xl(f'kernel = "{KERNEL}"', 'bootloader = "pygrub"'), xl(KERNEL, "/srv/elsewhere/vmlinuz"):
         report, text = run(config)
         assert report["ok"]
-        assert {layer["result"] for layer in report["layers"].values()} == {"unknown"}
+        assert {name for name, layer in report["layers"].items() if layer["result"] != "unknown"} == {"integrity"}
         assert "--kernel" in text
         assert "cannot know: whether the host" in text
         assert run(config, kernels / "ours")[0]["layers"]["khide"]["result"] == "yes"

@@ -16,6 +16,8 @@ NO_XEN = {FEATURES: "", "sys/hypervisor/type": ""}
 AMD = {"proc/cpuinfo": "vendor_id\t: AuthenticAMD"}
 INSTALLED = {"boot/xenveil/xen.gz": ""}
 ENTRY = "menuentry 'Debian, with xenveil' $menuentry_id_option 'xenveil' {"
+ON_KHIDE = ["khide", "integrity"]
+BY_TOOLSTACK = ["kaslr", "fgkaslr", *ON_KHIDE]
 MAPPED = "7f00-7f01 r--p 00000000 fe:01 12     /usr/lib/{}/libxenlight.so.{}{}"
 
 
@@ -28,16 +30,16 @@ def test_ready_host_passes(make_host):
 @pytest.mark.parametrize(
     ("host", "failed", "reason"),
     [
-        ({"khide": "no_altp2m"}, ["khide"], "add altp2m=1"),
-        ({"khide": "no_hap"}, ["khide"], "remove hap=0"),
-        ({"khide": "no_exec_only"}, ["khide"], "no execute-only"),
-        ({"khide": "no_vmx", "files": AMD}, ["khide"], "use an Intel host"),
-        ({"khide": "stock_xen"}, ["kaslr", "fgkaslr", "khide"], "install xenveil-hypervisor"),
-        ({"khide": "stock_xen", "files": INSTALLED}, ["kaslr", "fgkaslr", "khide"], "reboot into GRUB"),
-        ({"khide": "stock_xen", "files": AMD}, ["kaslr", "fgkaslr", "khide"], "use an Intel host"),
-        ({"stock": True}, ["kaslr", "fgkaslr", "khide"], "install xenveil-toolstack"),
-        ({"files": {"usr/local/sbin/xl": "another"}}, ["kaslr", "fgkaslr", "khide"], "xl is stock"),
-        ({"files": {"sys/hypervisor/version/minor": "99"}}, ["kaslr", "fgkaslr", "khide"], "no libxl for Xen 4.99"),
+        ({"khide": "no_altp2m"}, ON_KHIDE, "add altp2m=1"),
+        ({"khide": "no_hap"}, ON_KHIDE, "remove hap=0"),
+        ({"khide": "no_exec_only"}, ON_KHIDE, "no execute-only"),
+        ({"khide": "no_vmx", "files": AMD}, ON_KHIDE, "use an Intel host"),
+        ({"khide": "stock_xen"}, BY_TOOLSTACK, "install xenveil-hypervisor"),
+        ({"khide": "stock_xen", "files": INSTALLED}, BY_TOOLSTACK, "reboot into GRUB"),
+        ({"khide": "stock_xen", "files": AMD}, BY_TOOLSTACK, "use an Intel host"),
+        ({"stock": True}, BY_TOOLSTACK, "install xenveil-toolstack"),
+        ({"files": {"usr/local/sbin/xl": "another"}}, BY_TOOLSTACK, "xl is stock"),
+        ({"files": {"sys/hypervisor/version/minor": "99"}}, BY_TOOLSTACK, "no libxl for Xen 4.99"),
         ({"khide": "no_vmx", "files": {"sys/hypervisor/properties/capabilities": "xen-3.0"}}, LAYERS, "firmware"),
         ({"khide": None, "files": {FEATURES: "00002705"}}, LAYERS, "a guest of Xen"),
         ({"khide": None, "files": NO_XEN}, LAYERS, "not running Xen"),
@@ -51,12 +53,26 @@ def test_obstacle_and_remedy(make_host, host, failed, reason):
     assert reason in "\n".join(doctor.render(report))
 
 
+@pytest.mark.parametrize(
+    ("answer", "reason"), [("no_mbec", "without ept=no-mbec"), ("other_version", "another version")]
+)
+def test_host_may_have_khide_without_integrity(make_host, answer, reason):
+    report = doctor.collect(None, make_host(integrity=answer))
+    assert (report["failed"], reason in report["layers"]["integrity"]["reason"]) == (["integrity"], True)
+
+
+@pytest.mark.parametrize(("flag", "reason"), [("", "(MBEC)"), ("ept_mode_based_exec", "not running Xen")])
+def test_cpu_is_judged_for_integrity_before_xen_runs(make_host, flag, reason):
+    host = make_host(None, files=NO_XEN | {"proc/cpuinfo": f"vmx flags\t: ept ept_x_only {flag}"})
+    assert reason in host.obstacle("integrity")
+
+
 def test_installed_hypervisor_is_not_asked_for_again(make_host):
     assert "install" not in make_host("stock_xen", files=INSTALLED).obstacle("kaslr")
 
 
 @pytest.mark.xen
-@pytest.mark.parametrize(("root", "failed"), [("xen", []), ("lab/stock-xen", ["kaslr", "fgkaslr", "khide"])])
+@pytest.mark.parametrize(("root", "failed"), [("xen", []), ("lab/stock-xen", BY_TOOLSTACK)])
 def test_real_toolstacks_are_told_apart(make_host, root, failed):
     assert doctor.collect(None, make_host(toolstack=BUILD / root))["failed"] == failed
 

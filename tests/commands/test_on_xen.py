@@ -52,7 +52,7 @@ def test_check_agrees_with_xl_create(boot_host, high_image):
     with boot_host("amd", files={"/lab/debian": BUILD / "lab/debian-6.1/vmlinuz", "/lab/high": high}) as host:
         host.run("truncate -s 127M 127M; truncate -s 160M 160M")
         report = ask(host, "doctor")
-        assert (report["failed"], report["xen"].endswith("-xenveil")) == (["khide"], True)
+        assert (report["failed"], report["xen"].endswith("-xenveil")) == (["khide", "integrity"], True)
         assert "AMD" in report["layers"]["khide"]["reason"]
         for settings, starts in CONFIGS:
             guest = Guest(host, "work", **settings)
@@ -62,6 +62,6 @@ def test_check_agrees_with_xl_create(boot_host, high_image):
 
 def test_stock_host_is_found_out(boot_host):
     with boot_host("amd", stock=True) as host:
-        assert ask(host, "doctor")["failed"] == ["kaslr", "fgkaslr", "khide"]
+        assert ask(host, "doctor")["failed"] == ["kaslr", "fgkaslr", "khide", "integrity"]
         assert Guest(host, "silent", kaslr="base").create("-p").status == 0
         assert "ignores xenveil's settings" in ask(host, "check silent.cfg")["layers"]["kaslr"]["detail"]

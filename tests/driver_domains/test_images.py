@@ -86,11 +86,12 @@ def test_each_kind_asks_for_every_layer_and_would_get_it(tmp_path, kind, some):
 def test_options_reach_the_config(tmp_path):
     make("net", tmp_path, *"--name lan --pci 03:00.0 --without khide,fgkaslr,flare --driver tun --period 5".split())
     config = keys(tmp_path / "lan.cfg")
-    assert [config[key] for key in ("name", "type", "pci", "kaslr", "khide")] == [
+    assert [config[key] for key in ("name", "type", "pci", "kaslr", "khide", "integrity")] == [
         "lan",
         "hvm",
         ["03:00.0,seize=1"],
         "base",
+        "0",
         "0",
     ]
     assert config["cmdline"].endswith("require=kaslr,diversity,lazarus,adelie flare=off adelie.period_ms=5")
@@ -210,7 +211,7 @@ DEBIAN = BUILD / "lab/debian-6.12"
 @pytest.mark.parametrize(
     ("options", "status", "complaint"),
     [
-        (["--kernel", DEBIAN / "vmlinuz"], 1, "add --without fgkaslr,diversity,khide,lazarus,flare,adelie"),
+        (["--kernel", DEBIAN / "vmlinuz"], 1, "add --without fgkaslr,diversity,khide,lazarus,flare,adelie,integrity"),
         (["--kernel", "/absent"], 1, "check the path"),
         (["--modules", "/absent"], 1, "--modules"),
         (["--modules", DEBIAN / "lib/modules/*"], 1, "is not for Linux"),

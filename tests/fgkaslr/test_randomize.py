@@ -91,7 +91,7 @@ def test_inspect_a_signed_distribution_kernel(name, packed):
     path = Kernel(name).folder / "vmlinuz"
     report = json.loads(images.xenveil("inspect", "--json", path).stdout)
     assert (report["compression"], report["signed"], report["pvh"]) == (packed, True, True)
-    assert [layer["supported"] for layer in report["layers"].values()] == [True] + [False] * 6
+    assert [layer["supported"] for layer in report["layers"].values()] == [True] + [False] * 7
     assert (
         'no: the kernel has no shuffle plan, so its functions cannot move; use "base"'
         in images.xenveil("inspect", path).stdout
@@ -101,7 +101,7 @@ def test_inspect_a_signed_distribution_kernel(name, packed):
 def test_inspect_knows_an_output(reference):
     report = json.loads(images.xenveil("inspect", "--json", reference).stdout)
     assert report["randomized"]
-    assert [layer["supported"] for layer in report["layers"].values()] == [False, False] + [True] * 5
+    assert [layer["supported"] for layer in report["layers"].values()] == [False, False] + [True] * 6
 
 
 def flipped(data, at):

@@ -21,7 +21,7 @@ from xenveil.xen.host import Host
 
 SAMPLES = Path(__file__).with_name("configs")
 NEWEST = "/usr/lib/xenveil/kernels/newest"
-USUAL = ["kaslr", "fgkaslr", "diversity", "khide", "lazarus", "adelie"]
+USUAL = ["kaslr", "fgkaslr", "diversity", "khide", "lazarus", "adelie", "integrity"]
 REQUIRE = f"xenveil.require={','.join(USUAL)}"
 PLAIN = 'name = "work"\nmemory = 512\nkernel = "/boot/vmlinuz"\nextra = "root=/dev/xvda1"\n'
 
@@ -62,7 +62,7 @@ def test_guest_from_xen_tools_keeps_all_but_its_boot_loader():
         f'type = "pvh"\nkernel = "{NEWEST}/vmlinuz"\nramdisk = "{NEWEST}/initrd"\n'
         f'extra = "console=hvc0 xenveil.modules=xvdz {REQUIRE}"\n'
         f'disk += ["vdev=xvdz,access=ro,format=raw,target={NEWEST}/modules.img"]\n'
-        'kaslr = "function"\nkhide = 1\n'
+        'kaslr = "function"\nkhide = 1\nintegrity = 1\n'
     )
     assert "give them with --append" in xenveil("protect", SAMPLES / "xen-tools.cfg").stderr
 
@@ -185,17 +185,34 @@ def test_failed_run_leaves_every_file_as_it_was(write, tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before | {long: PLAIN.encode()}
 
 
-def test_host_decides_on_khide_alone(make_host, write, capsys, monkeypatch):
+def test_host_decides_on_khide(make_host, write, capsys, monkeypatch):
     # Only root may ask a host, and this one is made of files.
     monkeypatch.setattr(os, "geteuid", lambda: 0)
     amd = make_host("no_vmx")
     assert protection_on(make_host(), []).layers == USUAL
     protection = protection_on(amd, [])
-    assert (protection.layers, "leaving out khide" in capsys.readouterr().err) == ([*USUAL[:3], *USUAL[4:]], True)
+    assert (protection.layers, "leaving out khide" in capsys.readouterr().err) == ([*USUAL[:3], *USUAL[4:6]], True)
     with pytest.raises(XenveilError, match="to drop that, add --without khide"):
         protect.convert(write(f"{PLAIN}type = 'pvh'\nkhide = 1\n"), Wishes(protection, Path(NEWEST)), [], amd)
     with pytest.raises(XenveilError, match=r"cannot give kaslr: .*install xenveil-hypervisor"):
         protection_on(make_host("stock_xen"), [])
+
+
+def test_host_without_mbec_keeps_khide(make_host, write, capsys, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    host = make_host(integrity="no_mbec")
+    protection = protection_on(host, [])
+    assert (protection.layers, "leaving out integrity: " in capsys.readouterr().err) == (USUAL[:-1], True)
+    asking = write(f"{PLAIN}type = 'pvh'\nkhide = 1\nintegrity = 1\n")
+    with pytest.raises(XenveilError, match="to drop that, add --without integrity"):
+        protect.convert(asking, Wishes(protection, Path(NEWEST)), [], host)
+
+
+def test_kernel_without_integrity_keeps_khide(write, tmp_path):
+    tiny_kernels.write_without_integrity(tmp_path / "vmlinuz")
+    done = xenveil("protect", write(PLAIN), "--boot-files", tmp_path)
+    assert "leaving out integrity: the kernel does not support" in done.stderr
+    assert (requested(done.stdout)[1], "integrity = 0\n" in done.stdout) == (USUAL[:-1], True)
 
 
 def test_guest_too_small_for_the_kernel_is_refused(write, tmp_path):
@@ -212,7 +229,7 @@ OWN_LINES = (
 BOOT_LINES = (
     *("bootloader = 'pygrub'", "bootloader_args = [ '-q',\n '--entry=1' ]", "builder='generic'", "type = 'pv'"),
     *("kernel = '/boot/a'", "kernel += '.gz'", "ramdisk='/boot/b'", "on_crash = 'destroy'", "kaslr = 'base'"),
-    *("extra = 'quiet'", "extra += ' a=1'", "root = '/dev/xvda  ro'", "khide = 0"),
+    *("extra = 'quiet'", "extra += ' a=1'", "root = '/dev/xvda  ro'", "khide = 0", "integrity = 0"),
 )
 
 

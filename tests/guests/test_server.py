@@ -41,7 +41,7 @@ def checksum(server, path):
 
 def test_no_unit_fails_and_the_audit_passes(server):
     assert server.run("systemctl is-system-running || systemctl --failed") == "running"
-    assert "xenveil.require=kaslr,fgkaslr,diversity,khide,lazarus,adelie" in server.run("cat /proc/cmdline")
+    assert "xenveil.require=kaslr,fgkaslr,diversity,khide,lazarus,adelie,integrity" in server.run("cat /proc/cmdline")
     assert audit(server)["failed"] == []
 
 

@@ -87,7 +87,7 @@ class TestShuffledGuest:
 
     @pytest.mark.long
     def test_commands_know_its_layout(self, host, guest):
-        assert [name for name, layer in guest.layers().items() if not layer["active"]] == ["khide"]
+        assert [name for name, layer in guest.layers().items() if not layer["active"]] == ["khide", "integrity"]
         assert audit(guest, "--expect kaslr,fgkaslr,lazarus,flare")["failed"] == []
         host.run("xenveil check shuffled.cfg")
         log = f"{address_of(guest, 'vfs_read') + 5:x}"

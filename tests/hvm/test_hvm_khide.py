@@ -82,7 +82,8 @@ class TestWithEveryLayer:
     @pytest.fixture(scope="class")
     def guest(self, host):
         args = f"xen_emul_unplug=unnecessary xenveil.require={','.join(LAYERS)}"
-        with HvmGuest(host, "cards", args=args, khide=1, kaslr="function", device_model_args=CARDS) as running:
+        keys = {"kaslr": "function", "khide": 1, "integrity": 1}
+        with HvmGuest(host, "cards", args=args, **keys, device_model_args=CARDS) as running:
             running.run("insmod /dummy.ko numdummies=0")
             yield running
 
@@ -100,7 +101,7 @@ class TestWithEveryLayer:
     def test_code_reads_as_nops(self, guest):
         assert read_function(guest) == read_function(guest, MODULE_FUNCTION) == NOP * 64
         assert [layer["active"] for layer in guest.layers().values()] == [True] * len(LAYERS)
-        assert audit(guest, "--expect kaslr,fgkaslr,khide,lazarus,flare,adelie")["failed"] == []
+        assert audit(guest, "--expect kaslr,fgkaslr,khide,lazarus,flare,adelie,integrity")["failed"] == []
 
     @pytest.mark.long
     def test_save_and_restore(self, host, guest, connected):

@@ -58,6 +58,8 @@ def host(boot_host, tmp_path_factory):
         ({"khide_memory": 5000}, "khide_memory=5000", "1 to 1024"),
         ({"device_model_args": ["xenveil.kalsr=base"]}, "kalsr", "the keys are"),
         ({"khide": 1}, "AMD", "kaslr still works"),
+        ({"integrity": "on"}, 'unknown setting "integrity=on"', "1 or 0"),
+        ({"integrity": 1}, "integrity builds on khide", "set khide = 1"),
         ({"args": "nokaslr"}, '"nokaslr"', "remove that word"),
         ({"memory": 32}, "no room", "raise memory="),
         ({"memory": 96, "ramdisk": "images/inflating-ramdisk"}, "no room", "raise memory="),
@@ -94,6 +96,7 @@ def test_refusal_names_cause_and_remedy(host, settings, cause, remedy):
         ("kaslr,lazarus", {"kernel": "images/debian", "kaslr": "base"}, '"lazarus", but the kernel lacks', "xenveil's"),
         ("kaslr", {"kernel": "images/debian"}, "does not give it", 'kaslr = "base"'),
         ("khide", {"kaslr": "base"}, "does not give it", "khide = 1"),
+        ("integrity", {"kaslr": "base"}, "does not give it", "khide = 1 and integrity = 1"),
         ("adelie", {"type": "pv"}, "PV guests", 'type = "pvh"'),
         ("flare flare=off", {}, "has flare=off", "remove that"),
         ("khdie", {"kernel": "images/debian"}, '"khdie", but there is no such layer', "choose from"),
@@ -157,12 +160,13 @@ def test_client_built_against_stock_libxl_can_ask(host):
 
 
 def test_off_and_zero_ask_for_nothing(host):
-    with Guest(host, "off", kaslr="off", khide=0) as guest:
+    with Guest(host, "off", kaslr="off", khide=0, integrity=0) as guest:
         assert address_of(guest, "_stext") == STOCK_TEXT
         assert {name: layer for name, layer in guest.layers().items() if layer["source"] != "guest"} == {
             "kaslr": {"requested": False, "active": False, "source": "builder"},
             "fgkaslr": {"requested": False, "active": False, "source": "builder"},
             "khide": {"requested": False, "active": False, "source": "xen", "state": "off"},
+            "integrity": {"requested": False, "active": False, "source": "xen", "state": "off"},
         }
 
 

@@ -26,9 +26,9 @@ def test_random_hypercalls(boot_host, long):
     calls = 100_000 if long else 4000
     with boot_host("intel", **TWO_CPUS) as host:
         start = len(host.console())
-        with Probed(host, "neighbour", khide=1, memory=96) as neighbour:
+        with Probed(host, "neighbour", khide=1, integrity=1, memory=96) as neighbour:
             before = neighbour.counters()
-            with Probed(host, "hostile", khide=1, vcpus=2, memory=112, maxmem=128) as hostile:
+            with Probed(host, "hostile", khide=1, integrity=1, vcpus=2, memory=112, maxmem=128) as hostile:
                 for guest, peer in (neighbour, hostile), (hostile, neighbour):
                     guest.run(f"echo {peer.domid} >/sys/module/probe/parameters/peer")
                 reference = neighbour.probe("grant", address_of(neighbour, PLAIN_FUNCTION))
@@ -43,11 +43,12 @@ def test_random_hypercalls(boot_host, long):
                     f" echo fuzz ${{0}}{calls // 2:08x} >&3; cat <&3; echo' $cpu >/tmp/$cpu & done; wait; cat /tmp/?",
                     7200,
                 )
-                counts = [struct.unpack("<5I", bytes.fromhex(answer)) for answer in answers.split()]
-                succeeded, failed, hidden, patched, foreign = map(sum, zip(*counts, strict=True))
+                counts = [struct.unpack("<6I", bytes.fromhex(answer)) for answer in answers.split()]
+                succeeded, failed, hidden, patched, written, foreign = map(sum, zip(*counts, strict=True))
+                print(f"{hidden} hidden, {patched} patched, {written} written")
                 assert succeeded + failed == calls
-                # Enough calls must have hidden and patched pages, or the test would show nothing.
-                assert min(hidden, patched) > calls // 1000
+                # Enough calls must have hidden, patched and written pages, or the test would show nothing.
+                assert min(hidden, patched, written) > calls // 1000
                 assert failed > calls // 4
                 assert foreign == 0
                 assert read_function(hostile) == NOP * 64

@@ -6,12 +6,11 @@ import re
 import pytest
 
 from support.hidden import SETTINGS, assert_protected
+from support.integrity import balloon
 from support.probing import Probed, free_pages
 from xenveil_lab import Guest
 
 pytestmark = pytest.mark.xen
-
-BALLOON = "/sys/devices/system/xen_memory/xen_memory0/info/current_kb"
 
 
 def migrate(guest, options=""):
@@ -77,9 +76,7 @@ def test_populate_on_demand(fresh_guest):
 
 @pytest.mark.long
 def test_ballooning(guest):
-    for megabytes in 84, 124, 96:
-        guest.xl("mem-set", str(megabytes))
-        guest.run(f"until [ $(( ($(cat {BALLOON}) + 512) / 1024 )) = {megabytes} ]; do sleep 0.1; done")
+    balloon(guest, 84, 124, 96)
     assert_protected(guest)
 
 

@@ -62,6 +62,19 @@ def test_restore_cannot_drop_khide(host, guest):
     assert_refused(guest, "saved with its code hidden", "khide = 1", result=without)
 
 
+def test_restore_cannot_add_integrity(host, guest):
+    more = host.attempt("(cat life.cfg; echo integrity = 1) >more.cfg; xl restore more.cfg life.saved")
+    assert_refused(guest, "saved without integrity", "integrity = 0", result=more)
+
+
+def test_later_default_of_integrity_waits_for_a_boot(host, guest):
+    host.run("echo integrity = 1 >later.conf; XENVEIL_POLICY=later.conf xl restore life.saved")
+    guest.find()
+    layers = guest.layers()
+    assert layers["khide"]["active"]
+    assert layers["integrity"] == {"requested": False, "active": False, "source": "xen", "state": "off"}
+
+
 def test_restored_guest_is_as_it_was(host, guest, saved):
     host.run("xl restore life.saved")
     guest.find()

@@ -25,12 +25,13 @@ static bool parse(struct xenveil_policy *policy, const char *text,
 static void spellings(void)
 {
     static const char *const keys[] = {
-        "kaslr", "khide", "khide_memory", "require", "exempt",
+        "kaslr", "khide", "khide_memory", "integrity", "require", "exempt",
     };
     static const char *const values[][4] = {
         { "off", "base", "function", "function" },
         { "0", "1", "1", "1" },
         { "1", "64", "128", "1024" },
+        { "0", "1", "1", "1" },
         { "kaslr", "khide", "kaslr,khide", "fgkaslr , khide," },
         { "work", "legacy-*,win*", "x, wo?k", "wor" },
     };
@@ -123,10 +124,39 @@ static void precedence(void)
               !strncmp(complaint, "p:3: ", 5));
 }
 
+/* A default of integrity goes to the guests that have khide, and to no other. */
+static void integrity(void)
+{
+    static char *const own[] = {
+        "-nographic", "xenveil.khide=0", "xenveil.khide=1",
+        "xenveil.default.khide=1", "xenveil.integrity=0",
+        "xenveil.default.integrity=0",
+    };
+    char *args[] = { PICK(own), PICK(own), NULL }, text[100], said[100];
+    const bool required = below(2);
+    struct xenveil_settings settings = {};
+    struct xenveil_policy policy;
+    const char *setting;
+
+    sprintf(text, "integrity=1\nkhide=%u\n%s", (unsigned int)below(2),
+            required ? "require=integrity" : "");
+    CHECK(parse(&policy, text, "a"));
+    sprintf(said, "%s %s", args[0], args[1]);
+    xenveil_apply_setting(complaint, &settings, args[0]);
+    xenveil_apply_setting(complaint, &settings, args[1]);
+    for ( unsigned int key = 0; key < XENVEIL_NR_KEYS; key++ )
+        if ( (setting = xenveil_policy_default(&policy, key, args)) )
+            CHECK(xenveil_apply_setting(complaint, &settings, setting));
+
+    CHECK(settings.integrity == (settings.khide && !strstr(said, "integrity")));
+    CHECK(xenveil_meets_policy(complaint, &policy, &settings) ==
+          (!required || settings.integrity));
+}
+
 int main(int argc, char **argv)
 {
     return run_property((struct property[]){
         { "spellings", spellings }, { "garbage", garbage },
-        { "precedence", precedence }, {},
+        { "precedence", precedence }, { "integrity", integrity }, {},
     }, argv);
 }

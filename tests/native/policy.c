@@ -172,7 +172,7 @@ static void limits(void)
 {
     struct xen_khide_extent extent = {
         .gfn = awkward(), .nr_pages = below(2) ? below(520) : awkward(),
-        .flags = rarely(below(2)), .nr_sites = below(2) ? 0 : awkward(),
+        .flags = rarely(below(8)), .nr_sites = below(2) ? 0 : awkward(),
         .nr_data = below(2) ? 0 : awkward(),
     };
     bool sealed = below(2);
@@ -181,7 +181,10 @@ static void limits(void)
           (extent.nr_pages >= 1 && extent.nr_pages <= 512 &&
            (__uint128_t)extent.gfn + extent.nr_pages <= 1ULL << 36 &&
            extent.nr_sites <= 131072 && extent.nr_data <= 256 &&
-           (extent.flags == 1 || (!extent.flags && !sealed))));
+           (extent.flags <= 1 ||
+            ((extent.flags == 2 || extent.flags == 3 || extent.flags == 5) &&
+             !extent.nr_sites && !extent.nr_data)) &&
+           (extent.flags % 2 || !sealed)));
 }
 
 /* A patch is one of the few instructions of its kind, and fills its site. */

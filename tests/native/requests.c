@@ -13,6 +13,7 @@
 
 static const char *const names[KASLR_LAYERS] = {
     "kaslr", "fgkaslr", "diversity", "khide", "lazarus", "flare", "adelie",
+    "integrity",
 };
 
 /* xenveil.require= counts, however it is quoted, only where Linux sees it. */
@@ -96,6 +97,7 @@ static void settings(void)
     static const char *const modes[] = { "off", "base", "function" };
     static const char *const keys[] = {
         "kaslr=", "khide=", "khide_memory=", "kalsr=", "khide_memory",
+        "integrity=",
     };
     static const char *const junk[] = {
         "\033[2J", "\xff", "%s%n", "x", "=", "-", "offf", "1025", "2 ",
@@ -168,7 +170,8 @@ static void obstacles(void)
         supported = false;
 
     CHECK((!found[0]) == supported);
-    CHECK((!found[1]) == (khide ? host == XENVEIL_HOST_READY
+    CHECK((!found[1]) == (khide ? host == XENVEIL_HOST_READY ||
+                                  host == XENVEIL_HOST_NO_MBEC
                                 : host != XENVEIL_HOST_STOCK_XEN));
     CHECK((!found[2]) == (!khide || (layers & XENVEIL_LAYER_KHIDE)));
 
@@ -180,9 +183,45 @@ static void obstacles(void)
     CHECK(asked.kaslr == (khide && hvm && config.names_kernel));
 }
 
+/* Integrity takes both keys, a host that is ready, and a kernel that has it. */
+static void integrity(void)
+{
+    const enum xenveil_host host = below(XENVEIL_HOST_OTHER_VERSION + 1);
+    const struct kaslr_image image = { .layers = any() };
+    const bool khide = below(2), asked = below(2);
+    const bool declared = image.layers & XENVEIL_LAYER_INTEGRITY;
+    const struct kaslr_guest guest = { .khide = khide, .integrity = asked };
+    const char *arg = asked ? "xenveil.integrity=1" : "xenveil.integrity=0";
+    struct xenveil_settings settings = { .khide = khide, .integrity = below(2) };
+    char complaint[XENVEIL_COMPLAINT_SIZE];
+    struct kaslr_demands demands;
+    const char *found[3];
+
+    CHECK(xenveil_apply_setting(complaint, &settings, arg));
+    CHECK(settings.integrity == asked && xenveil_setting_is_off(arg) == !asked);
+
+    found[0] = xenveil_integrity_settings_obstacle(&settings);
+    found[1] = xenveil_integrity_host_obstacle(host);
+    found[2] = xenveil_integrity_kernel_obstacle(image.layers);
+    CHECK((!found[0]) == (khide || !asked));
+    CHECK((!found[1]) == (host == XENVEIL_HOST_READY));
+    CHECK((!found[2]) == declared);
+    for ( int i = 0; i < 3; i++ )
+        CHECK(!found[i] || (is_printable(found[i]) && strstr(found[i], "; ") &&
+                            strlen(found[i]) < XENVEIL_COMPLAINT_SIZE - 1));
+
+    kaslr_read_demands(&demands, "xenveil.require=integrity");
+    if ( kaslr_meets_demands(complaint, &demands, &guest, &image) )
+        CHECK(asked && declared);
+    else
+        CHECK(!(asked && declared) && strstr(complaint, "off that list"));
+}
+
 static void slips(void)
 {
-    static const char *const keys[] = { "kaslr", "khide", "khide_memory" };
+    static const char *const keys[] = {
+        "kaslr", "khide", "khide_memory", "integrity",
+    };
     char key[600], letter = 'a' + below(26), *exact;
     size_t length = strlen(strcpy(key, PICK(keys))), at = below(length - 1);
 
@@ -253,6 +292,7 @@ int main(int argc, char **argv)
     return run_property((struct property[]){
         { "demands", demands }, { "complaints", complaints },
         { "slips", slips }, { "kinds", kinds },
-        { "settings", settings }, { "obstacles", obstacles }, {},
+        { "settings", settings }, { "obstacles", obstacles },
+        { "integrity", integrity }, {},
     }, argv);
 }

@@ -3,6 +3,7 @@
 
 import array
 import ctypes
+import errno
 import io
 import subprocess
 
@@ -78,12 +79,12 @@ def requests():
     return compile_program(LOADER, HERE / "requests.c", *sources)
 
 
-@pytest.mark.parametrize("name", ["demands", "complaints", "slips", "kinds", "settings", "obstacles"])
+@pytest.mark.parametrize("name", ["demands", "complaints", "slips", "kinds", "settings", "obstacles", "integrity"])
 def test_requests(requests, long, name):
     assert run(requests, name, str(200_000 if long else 5000)).returncode == 0
 
 
-@pytest.mark.parametrize("name", ["spellings", "garbage", "precedence"])
+@pytest.mark.parametrize("name", ["spellings", "garbage", "precedence", "integrity"])
 def test_host_policy(long, name):
     sources = (LOADER / f"{each}.c" for each in ("host-policy", "near-miss", "settings"))
     program = compile_program(LOADER, HERE / "host-policy.c", *sources)
@@ -138,6 +139,10 @@ def test_status_agrees_with_the_public_header():
         "XEN_KHIDE_SHADOW_BYTE": hypervisor.SHADOW_BYTE,
         "XEN_KHIDE_status": hypervisor.CMD_STATUS,
         "XEN_KHIDE_host": hypervisor.CMD_HOST,
+        "XEN_KHIDE_integrity": hypervisor.CMD_INTEGRITY,
+        "XEN_KHIDE_host_integrity": hypervisor.CMD_HOST_INTEGRITY,
+        "sizeof(struct xen_khide_integrity)": 8 * len(hypervisor.INTEGRITY_FIELDS),
+        **{f"offsetof(struct xen_khide_integrity, {f})": 8 * i for i, f in enumerate(hypervisor.INTEGRITY_FIELDS)},
         "sizeof(struct xen_khide_op)": hypervisor.OP_SIZE,
         "sizeof(struct xen_khide_status)": 8 * len(hypervisor.STATUS_FIELDS),
         **{f"XEN_KHIDE_STATE_{name}": value for value, name in enumerate(hypervisor.STATES)},
@@ -145,6 +150,20 @@ def test_status_agrees_with_the_public_header():
         **{f"offsetof(struct xen_khide_op, u.status.{f})": 8 + 8 * i for i, f in enumerate(hypervisor.STATUS_FIELDS)},
     }
     assert_facts(facts, KHIDE / "public/khide.h")
+
+
+@pytest.mark.parametrize(
+    ("errors", "support"),
+    [
+        ({hypervisor.CMD_HOST_INTEGRITY: errno.EPERM, hypervisor.CMD_INTEGRITY: errno.ENODEV}, "other_version"),
+        ({hypervisor.CMD_HOST_INTEGRITY: errno.EPERM, hypervisor.CMD_INTEGRITY: errno.EOPNOTSUPP}, "other_version"),
+        (dict.fromkeys(range(128), errno.ENOSYS), "stock_xen"),
+    ],
+)
+def test_xen_that_does_not_know_integrity_has_it_off(errors, support):
+    xen, answer = object.__new__(hypervisor.Hypervisor), ctypes.create_string_buffer(hypervisor.OP_SIZE)
+    xen._buffer, xen._error_of = answer, lambda command, _: errors.get(command, 0)
+    assert (xen.integrity_support(), set(xen.integrity_status(1).values())) == (support, {0})
 
 
 def test_binding_agrees_with_the_loaders_header():

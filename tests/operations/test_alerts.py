@@ -52,6 +52,10 @@ def test_event_agrees_with_the_public_header():
     assert_facts(facts, TOP / "hv/khide/public/khide.h")
 
 
+def test_each_kind_that_xen_blocks_is_a_critical_alert():
+    assert {KINDS[kind][0] for kind in hypervisor.EVENT_KINDS if kind != "unsealed"} == {2}
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_flood_gives_one_line_for_each_guest_and_kind_and_loses_no_count(hooks, capfd, seed):
     draw, courier, totals = random.Random(seed), delivery.Courier(), {}

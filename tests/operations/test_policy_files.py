@@ -95,7 +95,27 @@ def test_policy_that_cannot_be_read_is_broken(write_policy):
 def test_doctor_names_the_line_that_this_host_cannot_meet(make_host, write_policy):
     write_policy((TOP / "dom0-tools/operations/policy.conf").read_text())
     assert doctor.collect(None, make_host())["ok"]
-    assert ":8: it asks for khide" in doctor.collect(["kaslr"], make_host("no_vmx"))["policy_error"]
+    assert ":10: it asks for khide" in doctor.collect(["kaslr"], make_host("no_vmx"))["policy_error"]
+    assert ":7: it asks for integrity" in doctor.collect(["kaslr"], make_host(integrity="no_mbec"))["policy_error"]
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "requested", "refusal"),
+    [
+        ("khide = 1\nintegrity = 1", "", ["khide", "integrity"], None),
+        ("khide = 1\nintegrity = 1", "khide = 0\n", [], None),
+        ("khide = 1\nintegrity = 1", "integrity = 0\n", ["khide"], None),
+        ("integrity = 1", "", [], None),
+        ("integrity = 1", "khide = 1\n", ["khide", "integrity"], None),
+        ("require = integrity", "", [], "this host requires khide"),
+        ("require = integrity", "khide = 1\n", ["khide"], "this host requires integrity"),
+    ],
+)
+def test_default_of_integrity_follows_khide(make_host, write_policy, tmp_path, text, keys, requested, refusal):
+    write_policy(text)
+    report = check.examine((GUEST + keys).encode(), tmp_path / "work.cfg", None, make_host())
+    assert [name for name, layer in report["layers"].items() if layer["requested"]] == requested
+    assert (report["ok"], [refusal in each for each in errors(report)]) == (not refusal, [True] * bool(refusal))
 
 
 def test_check_takes_files_and_folders(tmp_path):

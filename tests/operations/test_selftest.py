@@ -34,7 +34,7 @@ def test_it_passes_under_a_policy_and_leaves_nothing(boot_host, boot_files, mach
     assert results == {
         **dict.fromkeys(("kaslr", "fgkaslr", "lazarus", "flare", "adelie", "restore"), "pass"),
         "diversity": "untested",
-        "khide": "pass" if machine == "intel" else "not possible here",
+        **dict.fromkeys(("khide", "integrity"), "pass" if machine == "intel" else "not possible here"),
     }
     assert len(re.findall(r"[0-9] +[-+][0-9]+%$", text, re.M)) == 5
     assert not re.search("[0-9a-f]{12}", text)
@@ -46,5 +46,5 @@ def test_it_fails_on_stock_xen(boot_host, boot_files):
     checks = json.loads(result.output)["checks"]
     assert (result.status, [name for name, check in checks.items() if check["result"] == "fail"]) == (
         1,
-        ["kaslr", "fgkaslr", "khide"],
+        ["kaslr", "fgkaslr", "khide", "integrity"],
     )

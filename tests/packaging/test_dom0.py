@@ -135,7 +135,7 @@ def test_xen_tools_makes_a_protected_guest(dom0, pygrub):
     assert dom0.run("find /guest") == "/guest\n/guest/etc\n"
     report = json.loads(dom0.run("xenveil check --json /etc/xen/work.cfg"))
     granted = [name for name, layer in report["layers"].items() if layer["requested"] and layer["result"] == "yes"]
-    assert granted == ["kaslr", "fgkaslr", "diversity", "khide", "lazarus", "adelie"]
+    assert granted == ["kaslr", "fgkaslr", "diversity", "khide", "lazarus", "adelie", "integrity"]
     assert not re.search("/boot/dom0|pygrub", dom0.run("cat /etc/xen/work.cfg"))
 
 

@@ -37,7 +37,7 @@ xen-create-image --hostname=work --pygrub --memory=512M --size=1G --swap=64M --d
 mount -o loop {IMAGE} /mnt; sed -i s/eth0/enX0/ /mnt/etc/network/interfaces; umount /mnt
 """
 BRIDGE = "ip link add xenbr0 type bridge; ip address add 192.0.2.1/24 dev xenbr0; ip link set xenbr0 up"
-LAYERS = ["kaslr", "fgkaslr", "diversity", "khide", "lazarus", "adelie"]
+LAYERS = ["kaslr", "fgkaslr", "diversity", "khide", "lazarus", "adelie", "integrity"]
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def test_one_command_protects_it_and_its_old_config_still_boots(disk, machine, o
             assert_serves(guest)
             assert guest.run("uname -r") == release_of(BUILD / "kernels/full")
             active = [name for name, layer in guest.layers().items() if layer["active"]]
-            assert active == [name for name in LAYERS if name != "khide" or machine == "intel"]
+            assert active == [name for name in LAYERS if name not in ("khide", "integrity") or machine == "intel"]
             assert audit(guest)["failed"] == []
             assert_healthy(guest)
             guest.run("echo kept >/srv/written; sync")

@@ -120,7 +120,8 @@ def test_guests_and_their_driver_domains_come_back_after_a_reboot(step):
     domains = {domain["name"]: domain for domain in json.loads(step("back"))["domains"]}
     assert domains.keys() == {"app", "net", "storage", "work"}
     for domain in domains.values():
-        assert [name for name, layer in domain["layers"].items() if not layer["active"]] == ["khide", "flare"]
+        off = [name for name, layer in domain["layers"].items() if not layer["active"]]
+        assert off == ["khide", "flare", "integrity"]
         assert {device["state"] for device in domain["devices"]} <= {"connected"}
     assert [device["backend"]["name"] for device in domains["app"]["devices"]] == ["net", "storage"]
     stopped = re.findall(r"^Stopped (\w+)\.$", step("stopped"), re.M)

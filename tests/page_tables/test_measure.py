@@ -13,7 +13,7 @@ from support.headers import assert_facts
 from support.visible_map import visible_map
 from xenveil import UntestableError
 from xenveil.commands import audit
-from xenveil.paging import leaks, page_tables, ranges
+from xenveil.paging import leaks, page_tables, ranges, verdicts
 from xenveil.paging.page_tables import (
     GLOBAL,
     LARGE,
@@ -203,10 +203,17 @@ class Linux:
     def drop_pti(self):
         del self.memory[ROOT + 1]
 
-    def audit(self, layout=None, **registers):
+    def audit(self, layout=None, integrity=False, meanwhile=lambda: None, **registers):
         read = reader(self.memory)
-        evidence = audit.Evidence(Survey([cpu(**registers)], read), read, layout, {"active": True}, {}, None, None)
-        return audit.examine(evidence)
+
+        def survey_again():
+            meanwhile()
+            return Survey([cpu(**registers)], read)
+
+        claims = {"active": True}, {}, {"active": integrity}
+        return audit.examine(
+            audit.Evidence(Survey([cpu(**registers)], read), read, layout, *claims, survey_again, None)
+        )
 
     def result(self, layer, **options):
         return self.audit(**options)[0][layer][0]
@@ -243,6 +250,19 @@ def test_code_that_dom0_cannot_map_does_not_count_as_hidden():
     assert linux.audit()[0]["khide"][1].startswith("512 executable pages read as NOPs; 1 in")
     del linux.memory[TEXT + 9]
     assert linux.result("khide") is None
+
+
+def test_integrity_needs_the_seal_the_control_bits_and_hidden_code(monkeypatch):
+    monkeypatch.setattr(verdicts, "SECOND_LOOKS_MS", (0, 0))
+    linux, sound = Linux(), {"integrity": True, "cr0": 1 << 16, "cr4": 1 << 20}
+    assert linux.result("integrity", **sound) is True
+    assert [linux.result("integrity", **sound | {key: 0}) for key in sound] == [False] * 3
+
+    linux.set(MODULES_START, PTE, 77 << 12 | CODE)
+    linux.memory[77] = [1] * 512
+    assert linux.result("integrity", **sound) is False
+    # A module that was only being loaded is hidden by the next look.
+    assert linux.result("integrity", **sound, meanwhile=lambda: linux.memory.update({77: NOPS})) is True
 
 
 def test_large_page_of_module_code_counts_whole():

@@ -171,16 +171,12 @@ static struct xen_khide_op *khide(xc_interface *xch, uint32_t domid,
                     (uintptr_t)op) ? NULL : op;
 }
 
-/* Prints the fields of struct xen_khide_status, in their order. */
-static void print_counters(xc_interface *xch, uint32_t domid)
+/* Prints the 64-bit fields of an answer of @size bytes, in their order. */
+static void print_counters(const struct xen_khide_op *op, size_t size)
 {
-    const struct xen_khide_op *op = khide(xch, domid, XEN_KHIDE_status);
-    uint64_t fields[sizeof(op->u.status) / sizeof(uint64_t)];
-
     CHECK(op);
-    memcpy(fields, &op->u.status, sizeof(fields));
-    for ( size_t i = 0; i < sizeof(fields) / sizeof(*fields); i++ )
-        printf("%lu\n", fields[i]);
+    for ( size_t i = 0; i < size / sizeof(uint64_t); i++ )
+        printf("%lu\n", op->u.reserved[i]);
 }
 
 /* Writes the first @pages frames of the domain, with zeroes for those it lacks. */
@@ -271,7 +267,11 @@ int main(int argc, char **argv)
     else if ( !strcmp(command, "khide") )
         print_errno(!khide(xch, domid, number));
     else if ( !strcmp(command, "counters") )
-        print_counters(xch, domid);
+        print_counters(khide(xch, domid, XEN_KHIDE_status),
+                       sizeof(struct xen_khide_status));
+    else if ( !strcmp(command, "integrity") )
+        print_counters(khide(xch, domid, XEN_KHIDE_integrity),
+                       sizeof(struct xen_khide_integrity));
     else if ( !strcmp(command, "dump") )
         dump_memory(xch, domid, number);
     else if ( !strcmp(command, "export") )

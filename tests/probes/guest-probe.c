@@ -7,9 +7,12 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/bpf.h>
+#include <linux/filter.h>
 #include <linux/module.h>
 #include <linux/perf_event.h>
+#include <linux/seccomp.h>
 #include <sched.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -180,34 +183,150 @@ static void do_perf(char **argv)
     printf("%lu %llu\n", hits, ring->data_head);
 }
 
-/*
- * bpf KPROBE-ID VERDICT SECONDS: prints the kprobe's hits in 100 calls of
- * getppid(), under a filter that returns VERDICT and stays loaded for SECONDS.
- */
-static void do_bpf(char **argv)
+static int call_bpf(int command, union bpf_attr attr)
 {
-    struct bpf_insn program[] = {
-        { .code = BPF_ALU64 | BPF_MOV | BPF_K, .imm = atoi(argv[1]) },
+    return must(syscall(SYS_bpf, command, &attr, sizeof(attr)));
+}
+
+static int load_program(int type, const struct bpf_insn *program, size_t size)
+{
+    return call_bpf(BPF_PROG_LOAD, (union bpf_attr){
+        .prog_type = type, .insn_cnt = size / sizeof(*program),
+        .insns = (uintptr_t)program, .license = (uintptr_t)"GPL",
+    });
+}
+
+static int load_verdict(int type, int verdict)
+{
+    const struct bpf_insn program[] = {
+        { .code = BPF_ALU64 | BPF_MOV | BPF_K, .imm = verdict },
         { .code = BPF_JMP | BPF_EXIT },
     };
-    union bpf_attr load = {
-        .prog_type = BPF_PROG_TYPE_KPROBE, .insn_cnt = 2,
-        .insns = (uintptr_t)program, .license = (uintptr_t)"GPL",
-    };
+
+    return load_program(type, program, sizeof(program));
+}
+
+static int open_filtered_kprobe(const char *id, int program)
+{
     int counter = open_event((struct perf_event_attr){
-        .type = PERF_TYPE_TRACEPOINT, .config = atoi(argv[0]),
+        .type = PERF_TYPE_TRACEPOINT, .config = atoi(id),
     });
+
+    must(ioctl(counter, PERF_EVENT_IOC_SET_BPF, program));
+
+    return counter;
+}
+
+static void print_hits(int counter)
+{
     uint64_t hits;
 
-    must(ioctl(counter, PERF_EVENT_IOC_SET_BPF,
-               must(syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof(load)))));
+    must(ioctl(counter, PERF_EVENT_IOC_RESET, 0));
     for ( int i = 0; i < 100; i++ )
         getppid();
     must(read(counter, &hits, sizeof(hits)));
 
     printf("%lu\n", hits);
     fflush(stdout);
+}
+
+/*
+ * bpf KPROBE-ID VERDICT SECONDS: prints the kprobe's hits in 100 calls of
+ * getppid(), under a filter that returns VERDICT and stays loaded for SECONDS.
+ */
+static void do_bpf(char **argv)
+{
+    print_hits(open_filtered_kprobe(
+                   argv[0], load_verdict(BPF_PROG_TYPE_KPROBE, atoi(argv[1]))));
     sleep(atoi(argv[2]));
+}
+
+/*
+ * tail-call KPROBE-ID: the same under a filter that returns 0 unless it jumps
+ * to another, before, while and after the kernel has patched that jump in.
+ */
+static void do_tail_call(char **argv)
+{
+    int map = call_bpf(BPF_MAP_CREATE, (union bpf_attr){
+        .map_type = BPF_MAP_TYPE_PROG_ARRAY,
+        .key_size = 4, .value_size = 4, .max_entries = 1,
+    });
+    const struct bpf_insn program[] = {
+        { .code = BPF_LD | BPF_DW | BPF_IMM, .dst_reg = 2,
+          .src_reg = BPF_PSEUDO_MAP_FD, .imm = map },
+        {},
+        { .code = BPF_ALU64 | BPF_MOV | BPF_K, .dst_reg = 3 },
+        { .code = BPF_JMP | BPF_CALL, .imm = BPF_FUNC_tail_call },
+        { .code = BPF_ALU64 | BPF_MOV | BPF_K },
+        { .code = BPF_JMP | BPF_EXIT },
+    };
+    int key = 0, callee = load_verdict(BPF_PROG_TYPE_KPROBE, 1);
+    int counter = open_filtered_kprobe(
+        argv[0], load_program(BPF_PROG_TYPE_KPROBE, program, sizeof(program)));
+    union bpf_attr entry = { .map_fd = map, .key = (uintptr_t)&key };
+    union bpf_attr update = entry;
+
+    update.value = (uintptr_t)&callee;
+    print_hits(counter);
+    call_bpf(BPF_MAP_UPDATE_ELEM, update);
+    print_hits(counter);
+    call_bpf(BPF_MAP_DELETE_ELEM, entry);
+    print_hits(counter);
+}
+
+/* socket-filter: keeps an eBPF program loaded until it is killed. */
+static void do_socket_filter(char **argv)
+{
+    load_verdict(BPF_PROG_TYPE_SOCKET_FILTER, 0);
+    pause();
+}
+
+/*
+ * seccomp COUNT: loads that many filters, which make getppid() fail.  Prints
+ * the TSC ticks for the first, and the fewest for any.
+ */
+static void do_seccomp(char **argv)
+{
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_getppid, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EDOM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog filter = { sizeof(rules) / sizeof(*rules), rules };
+    uint64_t first = 0, best = UINT64_MAX;
+
+    for ( int i = 0; i < atoi(argv[0]); i++ )
+    {
+        uint64_t start = __builtin_ia32_rdtsc(), ticks;
+
+        must(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &filter));
+        ticks = __builtin_ia32_rdtsc() - start;
+        first = first ?: ticks;
+        if ( ticks < best )
+            best = ticks;
+    }
+
+    if ( syscall(SYS_getppid) != -1 || errno != EDOM )
+        errx(1, "the filter has not run");
+    printf("%lu %lu\n", first, best);
+}
+
+/*
+ * jit: prints what a function returns that it has just written.  It first reads
+ * the descriptor tables' registers, which Xen emulates under integrity.
+ */
+static void do_jit(char **argv)
+{
+    /* sidt -16(%rsp); sgdt -16(%rsp); str %eax; mov $42, %eax; ret */
+    static const char code[] = "\x0f\x01\x4c\x24\xf0\x0f\x01\x44\x24\xf0"
+                               "\x0f\x00\xc8\xb8\x2a\0\0\0\xc3";
+    void *page = mmap(NULL, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+    if ( page == MAP_FAILED )
+        err(1, "mmap");
+    printf("%d", ((int (*)(void))memcpy(page, code, sizeof(code)))());
 }
 
 /* kexec: the errno of a call that loads nothing. */
@@ -344,6 +463,8 @@ int main(int argc, char **argv)
         { "loop", 2, do_loop }, { "time-read", 1, do_time_read },
         { "insmod", 1, do_insmod }, { "secret", 0, do_secret },
         { "fifo", 1, do_fifo }, { "hog", 1, do_hog }, { "load", 2, do_load },
+        { "tail-call", 1, do_tail_call }, { "seccomp", 1, do_seccomp },
+        { "socket-filter", 0, do_socket_filter }, { "jit", 0, do_jit },
     };
 
     for ( size_t i = 0; i < sizeof(commands) / sizeof(*commands); i++ )

@@ -64,8 +64,9 @@ class Desktop:
 
         # The client copies these keys from the network domain, so that it has the same layers.
         lines = (line.partition(" = ") for line in (folder / "net.cfg").read_text().splitlines())
+        shared = "kernel", "cmdline", "kaslr", "khide", "integrity"
         self._settings: dict[str, Setting] = {
-            **{key: value.strip('"') for key, _, value in lines if key in ("kernel", "cmdline", "kaslr", "khide")},
+            **{key: value.strip('"') for key, _, value in lines if key in shared},
             "ramdisk": str(make_initrd(folder / "app.initrd", self._kernel.drivers(*APP_DRIVERS))),
             "vif": ["backend=net"],
             "disk": ["backend=storage,vdev=xvda,target=/dev/xvda"],

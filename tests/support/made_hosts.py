@@ -13,9 +13,13 @@ LIBRARIES = "usr/lib/x86_64-linux-gnu"
 
 @pytest.fixture
 def make_host(tmp_path):
-    """Makes a dom0 out of files. khide is what its Xen would answer, and toolstack the root of a real xl and libxl."""
+    """Makes a dom0 out of files.
 
-    def make(khide="ready", stock=False, files=None, toolstack=None):
+    khide is what its Xen would answer, and so is integrity if that differs. toolstack is the root of a real xl and
+    libxl.
+    """
+
+    def make(khide="ready", stock=False, files=None, toolstack=None, integrity=None):
         major, minor = XEN_SERIES.split(".")
         root = tmp_path / "root"
         xl, libxl = f"usr/lib/xen-{XEN_SERIES}/bin/xl", f"{LIBRARIES}/libxenlight.so.{XEN_SERIES}"
@@ -35,7 +39,7 @@ def make_host(tmp_path):
             shutil.copy(toolstack / (xl if (toolstack / xl).exists() else "usr/sbin/xl"), root / xl)
             shutil.copy(toolstack / libxl, root / libxl)
         host = Host(root)
-        host.khide_support = khide
+        host.khide_support, host.integrity_support = khide, integrity or khide
         return host
 
     return make

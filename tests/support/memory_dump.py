@@ -89,9 +89,9 @@ class Dump:
         start = guest.run("grep 'Kernel code' /proc/iomem").split("-")[0]
         self.physical = int(start, 16)
         pages = int(str(guest.settings["memory"])) * 256
-        guest.xl("pause")
-        self.bytes = fetch(guest.host, f"dom0-probe dump {guest.domid} {pages:x}")
-        guest.xl("unpause")
+        # The guest runs again before the slow way out of dom0, or RCU would report a stall.
+        dump = f"xl pause {guest.domid}; dom0-probe dump {guest.domid} {pages:x}; xl unpause {guest.domid}"
+        self.bytes = fetch(guest.host, f"({dump})")
         record = guest.host.run(f"cat /var/lib/xen/userdata-d.{guest.domid}.*.xenveil-layout")
         layout = LayoutRecord.parse(json.loads(record))
         self.base = linked.text.start + layout.virtual_offset

@@ -5,7 +5,7 @@ import gzip
 import struct
 
 ADDRESS, KERNEL_MAP, PAGE = 16 << 20, 0xFFFFFFFF80000000, 4096
-EVERY_LAYER = 0x3F
+EVERY_LAYER = 0x7F
 CODE_ROW = 64
 # Xen's notes GUEST_OS, XEN_VERSION, LOADER, VIRT_BASE, PADDR_OFFSET and ENTRY.
 PV_NOTES = {
@@ -84,3 +84,9 @@ def write(folder, **sizes):
     for name, data in files.items():
         (folder / name).write_bytes(data)
     return folder
+
+
+def write_without_integrity(path):
+    """Writes a kernel that has KHide and the other layers."""
+    path.write_bytes(bzimage(elf(layers=EVERY_LAYER & ~0x40)))
+    return path

@@ -15,7 +15,7 @@
 #define HOT_PAGES	24
 #define MAX_LIST	8
 
-enum { SUCCEEDED, FAILED, HIDDEN, PATCHED, FOREIGN_SUCCEEDED, NR_COUNTS };
+enum { SUCCEEDED, FAILED, HIDDEN, PATCHED, WRITTEN, FOREIGN_SUCCEEDED, NR_COUNTS };
 
 struct fuzzer {
 	struct rnd_state random;
@@ -88,6 +88,8 @@ static u32 site_offset(unsigned int index)
 
 static void make_hide(struct fuzzer *f, struct xen_khide_hide *hide)
 {
+	static const u32 kinds[] = { XEN_KHIDE_constant, XEN_KHIDE_generated, XEN_KHIDE_generated };
+	u32 kind = below(f, 3) ? 0 : kinds[below(f, ARRAY_SIZE(kinds))];
 	u64 gfn = some_gfn(f);
 
 	for (int i = 0; i < MAX_LIST; i++) {
@@ -103,9 +105,9 @@ static void make_hide(struct fuzzer *f, struct xen_khide_hide *hide)
 			.prev_gfn = mostly(f, gfn - 1),
 			.next_gfn = mostly(f, gfn + 1),
 			.nr_pages = below(f, 256) ? 1 + below(f, 2) : mostly(f, below(f, 520)),
-			.flags = mostly(f, XEN_KHIDE_transient),
-			.nr_sites = mostly(f, below(f, 2) ? MAX_LIST : below(f, MAX_LIST)),
-			.nr_data = mostly(f, below(f, 3)),
+			.flags = mostly(f, XEN_KHIDE_transient | kind),
+			.nr_sites = mostly(f, kind ? 0 : below(f, 2) ? MAX_LIST : below(f, MAX_LIST)),
+			.nr_data = mostly(f, kind ? 0 : below(f, 3)),
 		},
 		.sites = some_buffer(f, f->sites),
 		.data = some_buffer(f, f->data),
@@ -125,6 +127,17 @@ static void make_patches(struct fuzzer *f, struct xen_khide_patches *patches)
 	patches->nr = below(f, 12) ? below(f, MAX_LIST) : any(f) | (2 * XEN_KHIDE_MAX_PATCHES);
 }
 
+static void make_write(struct fuzzer *f, struct xen_khide_write *write)
+{
+	*write = (struct xen_khide_write) {
+		.gpa = PFN_PHYS(some_gfn(f)) + below(f, PAGE_SIZE),
+		.next_gfn = some_gfn(f),
+		.bytes = below(f, 4) ? some_buffer(f, __va(PFN_PHYS(pool + POOL_PAGES - 1))) : 0,
+		.size = mostly(f, below(f, XEN_KHIDE_MAX_WRITE + 2)),
+		.pad = mostly(f, 0),
+	};
+}
+
 static void call_khide(struct fuzzer *f)
 {
 	static const u16 commands[] = {
@@ -133,6 +146,8 @@ static void call_khide(struct fuzzer *f)
 		XEN_KHIDE_release, XEN_KHIDE_release, XEN_KHIDE_release,
 		XEN_KHIDE_status, XEN_KHIDE_seal, XEN_KHIDE_report,
 		XEN_KHIDE_host, XEN_KHIDE_enable, XEN_KHIDE_export,
+		XEN_KHIDE_write, XEN_KHIDE_write, XEN_KHIDE_write, XEN_KHIDE_integrity,
+		XEN_KHIDE_host_integrity, XEN_KHIDE_enable_integrity,
 	};
 	struct xen_khide_op op;
 	bool foreign = !below(f, 10);
@@ -148,6 +163,8 @@ static void call_khide(struct fuzzer *f)
 		make_hide(f, &op.u.hide);
 	else if (op.cmd == XEN_KHIDE_patch)
 		make_patches(f, &op.u.patches);
+	else if (op.cmd == XEN_KHIDE_write)
+		make_write(f, &op.u.write);
 	else
 		op.u.value = some_gfn(f);
 
@@ -156,6 +173,7 @@ static void call_khide(struct fuzzer *f)
 	f->counts[err ? FAILED : SUCCEEDED]++;
 	f->counts[HIDDEN] += !err && op.cmd == XEN_KHIDE_hide;
 	f->counts[PATCHED] += op.cmd == XEN_KHIDE_patch ? op.u.patches.done : 0;
+	f->counts[WRITTEN] += !err && op.cmd == XEN_KHIDE_write;
 	f->counts[FOREIGN_SUCCEEDED] += !err && foreign && op.domid != domid;
 }
 

@@ -32,6 +32,9 @@ static const struct {
 	PROBE(jump_label), PROBE(static_call),
 	PROBE(peek), PROBE(touch), PROBE(jump), PROBE(stack), PROBE(nmis), PROBE(step),
 	PROBE(storm), PROBE(backtrace), PROBE(ext4_backtrace),
+	PROBE(run), PROBE(write_by_entry), PROBE(write_by_alias), PROBE(write_by_hypercall),
+	PROBE(write_by_grant), PROBE(flip_cr0), PROBE(flip_cr4), PROBE(flip_msr), PROBE(load_idt),
+	PROBE(start_cpu),
 };
 
 /* The ids of this domain, and of the domain that it shares grants with. */

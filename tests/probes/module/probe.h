@@ -48,6 +48,13 @@ probe_fn probe_peek, probe_touch, probe_jump, probe_stack, probe_nmis, probe_ste
 /* tables.c */
 probe_fn probe_storm, probe_backtrace, probe_ext4_backtrace;
 
+/* integrity.c */
+probe_fn probe_run, probe_write_by_entry, probe_write_by_alias, probe_write_by_hypercall;
+probe_fn probe_write_by_grant, probe_flip_cr0, probe_flip_cr4, probe_flip_msr, probe_load_idt;
+probe_fn probe_start_cpu;
+extern char probe_variable[], probe_after_init[];
+extern const char probe_constant[];
+
 /* fuzz.c */
 probe_fn probe_fuzz;
 
