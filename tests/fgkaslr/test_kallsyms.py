@@ -63,6 +63,14 @@ def test_every_symbol_is_found(release):
 
 
 @pytest.mark.parametrize("release", FORMS)
+def test_table_with_encrypted_offsets_is_not_found(release):
+    draw = random.Random(1)
+    symbols = {name: draw.randrange(1 << 30) for name in draw_symbols(draw)}
+    with pytest.raises(XenveilError, match="symbol table was not found"):
+        Kallsyms(image_with(symbols, release, draw), STOCK_TEXT)
+
+
+@pytest.mark.parametrize("release", FORMS)
 def test_damaged_table_is_read_or_refused(release, long):
     draw, outcomes = random.Random(1), set()
     whole = image_with(draw_symbols(draw), release, draw)

@@ -125,7 +125,9 @@ class Kallsyms:
         self._data = loaded
         for table, end, self._tokens in _token_tables(loaded):
             for find in _with_base, _without_base:
-                if found := next(find(loaded, base, table, end), None):
+                found = next(find(loaded, base, table, end), None)
+                # Offsets that KHide has encrypted still have their landmarks, but they do not ascend.
+                if found and found[1] == sorted(found[1]):
                     self._names, self._addresses = found
                     return
         raise XenveilError(
