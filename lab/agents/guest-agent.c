@@ -33,6 +33,12 @@
 /* A signalfd for SIGCHLD. */
 static int child_events;
 
+/* Kernel messages would land inside answers. A panic still gets out. */
+static void silence_kernel(void)
+{
+    klogctl(SYSLOG_ACTION_CONSOLE_LEVEL, NULL, 1);
+}
+
 static int wait_for(pid_t pid)
 {
     struct pollfd events[] = {
@@ -105,8 +111,7 @@ int main(void)
     sigprocmask(SIG_BLOCK, &children, NULL);
     CHECK((child_events = signalfd(-1, &children, SFD_CLOEXEC)) >= 0);
 
-    /* Kernel messages would land inside answers. A panic still gets out. */
-    klogctl(SYSLOG_ACTION_CONSOLE_LEVEL, NULL, 1);
+    silence_kernel();
     CHECK(!tcgetattr(STDIN_FILENO, &raw));
     cfmakeraw(&raw);
     CHECK(!tcsetattr(STDIN_FILENO, TCSANOW, &raw));
@@ -121,7 +126,11 @@ int main(void)
         CHECK(script && output >= 0);
         if ( encoded && b64_pton(encoded, script, room - 1) >= 0 )
         {
-            printf("%s %d ", token, run((char *)script, output));
+            int status = run((char *)script, output);
+
+            /* An oops makes the console verbose again. */
+            silence_kernel();
+            printf("%s %d ", token, status);
             print_encoded(output);
             putchar('\n');
         }

@@ -150,6 +150,7 @@ def test_oops_is_a_panic_by_default(initrd):
     with PlainProbed(GUEST / "vmlinuz", initrd) as guest:
         default = guest.run("sysctl -n kernel.panic_on_oops")
         assert "Oops" in guest.run(f"sysctl kernel.panic_on_oops=0; {oops}")
+        assert guest.run("cut -f 1 /proc/sys/kernel/printk") == "1"
         with pytest.raises(LabError, match="Kernel panic - not syncing"):
             guest.run(f"sysctl kernel.panic_on_oops={default}; {oops}")
 
