@@ -106,7 +106,8 @@ def test_refusals_and_late_moves_are_reported(host):
     wait_for(host, 'typo: it was refused .*unknown setting "kaslr=bsae"')
 
     with Guest(host, "slow") as guest:
-        guest.run("insmod /dummy.ko")
+        # A module's first period is never counted as late, so the pause must come after it.
+        guest.run("insmod /dummy.ko; while grep -qE '^dummy moves=[12] ' /proc/adelie; do sleep 0.05; done")
         host.run("xl pause slow; sleep 1; xl unpause slow")
         wait_for(host, "slow .* a module moved late")
 
