@@ -22,41 +22,34 @@
 
 /* xenstore's default quota for a value. */
 #define MAX_VALUE	2048
-#define REFRESH		(5 * HZ)
 
 static bool connected;
 
 static void report(struct work_struct *work);
-static DECLARE_DELAYED_WORK(report_work, report);
+static DECLARE_WORK(report_work, report);
 
 static int write_layer(const char *name, bool active)
 {
 	return xenbus_write(XBT_NIL, FOLDER, name, active ? "on" : "off");
 }
 
-/*
- * Writes the text of /proc/adelie, in parts that fit xenstore's quota. Its counters
- * keep changing while there are modules, so the report is then repeated.
- */
+/* Writes the text of /proc/adelie, in parts that fit xenstore's quota. */
 static int write_modules(void)
 {
 	static char buffer[MAX_VALUE];
-	unsigned int next = 0, parts = 0, modules = 0;
+	unsigned int next = 0, parts = 0;
 	struct seq_buf text;
 	char key[24];
 	int err = 0;
 
 	for (; !err; parts++) {
 		seq_buf_init(&text, buffer, sizeof(buffer));
-		modules += adelie_describe(&text, &next);
+		adelie_describe(&text, &next);
 		if (!seq_buf_used(&text))
 			break;
 		snprintf(key, sizeof(key), "adelie-%u", parts);
 		err = xenbus_write(XBT_NIL, FOLDER, key, seq_buf_str(&text));
 	}
-
-	if (modules && adelie_in_force())
-		queue_delayed_work(system_freezable_wq, &report_work, REFRESH);
 
 	return err ?: xenbus_printf(XBT_NIL, FOLDER, "adelie-parts", "%u", parts);
 }
@@ -78,7 +71,7 @@ static void report(struct work_struct *work)
 void xenveil_report(void)
 {
 	if (READ_ONCE(connected))
-		mod_delayed_work(system_freezable_wq, &report_work, 0);
+		queue_work(system_freezable_wq, &report_work);
 }
 
 static void on_new_domain(struct xenbus_watch *watch, const char *path, const char *token)
@@ -90,9 +83,17 @@ static void on_new_domain(struct xenbus_watch *watch, const char *path, const ch
 /* A watch fires when it is set, and again after a restore, which empties xenstore. */
 static struct xenbus_watch watch = { .node = "domid", .callback = on_new_domain };
 
+static void on_audit(struct xenbus_watch *watch, const char *path, const char *token)
+{
+	adelie_wake();
+}
+
+/* "xenveil audit" writes to this node, so that it can see the modules of an idle guest move. */
+static struct xenbus_watch audit_watch = { .node = "control/xenveil-audit", .callback = on_audit };
+
 static int on_xenstore(struct notifier_block *block, unsigned long event, void *data)
 {
-	if (register_xenbus_watch(&watch))
+	if (register_xenbus_watch(&watch) || register_xenbus_watch(&audit_watch))
 		pr_warn("cannot watch xenstore\n");
 
 	return NOTIFY_DONE;

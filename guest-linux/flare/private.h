@@ -74,6 +74,7 @@ u64 *flare_walk(unsigned long address, int *level);
  */
 int flare_pad(const struct flare_zone *zone, unsigned long start, unsigned long end);
 int flare_clear(unsigned long start, unsigned long end, int level);
+int flare_unshare(unsigned long start, unsigned long end);
 
 /* mirror.c and vmap.c */
 int flare_start_mirrors(void);

@@ -253,3 +253,20 @@ int flare_clear(unsigned long start, unsigned long end, int level)
 
 	return err;
 }
+
+/* Gives each PMD entry of the range a table of its own, and leaves the dummies in it. */
+int flare_unshare(unsigned long start, unsigned long end)
+{
+	int err = 0;
+
+	for (; !err && start < end; start += PMD_SIZE) {
+		int level = PMD_LEVEL;
+		u64 *entry = flare_walk(start, &level);
+
+		if (flare_is_dummy(*entry))
+			err = unshare(entry, level);
+	}
+
+	flush_tlb_all();
+	return err;
+}

@@ -125,6 +125,17 @@ int flare_make_way(unsigned long start, unsigned long size)
 	return flare_clear(start, end, size < size_at(P4D_LEVEL) ? PMD_LEVEL : PUD_LEVEL);
 }
 
+int flare_unshare_code_tables(void)
+{
+	static bool done;
+	int err;
+
+	guard(mutex)(&way_lock);
+	err = done || !flare_enabled ? 0 : flare_unshare(MODULES_VADDR, MODULE_DATA_START);
+	done = !err;
+	return err;
+}
+
 void flare_unmapped(unsigned long start, unsigned long end)
 {
 	if (!in_modules(start) || !flare_enabled)

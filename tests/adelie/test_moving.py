@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from support.moving import PERIOD, TWO_CPUS, ask, moves, numbers, report, set_period
+from support.moving import PERIOD, TWO_CPUS, ask, keep_in_use, moves, numbers, report, set_period
 from support.probing import PAGE, PROBES, assert_healthy
 from support.user_view import compile_probes, outcomes
 from xenveil.xen import moving_modules
@@ -22,15 +22,19 @@ ARENA_PAGES = 24 << 28
 # return thunk keeps moving code near the kernel.
 MITIGATIONS = {
     "none": ("qemu64", "mitigations=off", "Vulnerable", False),
-    "retpoline": ("qemu64", "preempt=full", "Retpolines", False),
+    "retpoline": ("qemu64", "", "Retpolines", False),
+    "preempting": ("qemu64", "preempt=full", "Retpolines", False),
     "lfence": ("qemu64", "spectre_v2=retpoline,lfence", "LFENCE", False),
     "its": ("Skylake-Client", "retbleed=off indirect_target_selection=force", "Aligned branch/return thunks", False),
-    "retbleed": ("EPYC,-xsavec", "preempt=full", "untrained return thunk", True),
+    "retbleed": ("EPYC,-xsavec", "", "untrained return thunk", True),
+    "retbleed with dummies": ("EPYC,-xsavec", "preempt=full lazarus=off", "untrained return thunk", True),
     # Linux's stand-in for cmpxchg16b answers in a flag, which this mitigation's return thunk overwrites.
     "call-depth": ("Skylake-Client,+cx16", "spectre_v2=retpoline retbleed=stuff", "Stuffing", True),
 }
+PREEMPT = "/sys/kernel/debug/sched/preempt"
 CALLS = "123456789 55 1 12 6 on the stack"
 FIXUPS = "7 -14 -14 100 1"
+SLEEPERS = {"wait_for_completion", "msleep", "_copy_from_user", "__get_user_4", "kstrdup", "__SCT__cond_resched"}
 
 
 @pytest.fixture(scope="module")
@@ -48,13 +52,15 @@ def boot(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(boot):
-    with boot("preempt=full") as guest:
+    with boot() as guest:
         yield guest
 
 
 @pytest.fixture(params=["mover"])
 def guest(running, request):
-    running.run(f"echo 20 >{PERIOD}; dmesg -c >/dev/null; insmod /{request.param}.ko")
+    """The kernel preempts only once the module is loaded, so that its brief calls stay brief."""
+    load = f"echo voluntary >{PREEMPT}; insmod /{request.param}.ko; echo full >{PREEMPT}"
+    running.run(f"echo 20 >{PERIOD}; dmesg -c >/dev/null; {load}")
     assert_healthy(running)
     yield running
     running.run("rmmod mover")
@@ -70,13 +76,6 @@ both_ways_known = pytest.mark.parametrize(
 def mapping(guest, address):
     """Returns (frame, writable, executable) for the address, or None if it is not mapped."""
     return tuple(numbers(guest, "mapping", address)) or None
-
-
-def wait_for_moves(guest, count):
-    guest.run(
-        "moves() { sed -n 's/^mover moves=\\([0-9]*\\).*/\\1/p' /proc/adelie; }\n"
-        f"goal=$(($(moves) + {count})); while [ $(moves) -lt $goal ]; do :; done"
-    )
 
 
 @both_ways_known
@@ -104,7 +103,7 @@ def test_generation_is_an_alias_that_lasts_only_while_it_is_current(guest):
     assert (mapping(guest, code), mapping(guest, home)) == ((frame, 0, 1), (frame, 0, 0))
 
     set_period(guest, 300)
-    wait_for_moves(guest, 1)
+    guest.run("moves() { grep -o ' moves=[0-9]*' /proc/adelie; }; old=$(moves); while [ $(moves) = $old ]; do :; done")
     assert (mapping(guest, code), mapping(guest, stack)) == (None, None)
 
 
@@ -120,11 +119,45 @@ def test_keys_and_gates_are_read_only(guest):
         assert (writable, mapping(guest, direct_map + frame * PAGE)[1:]) == (0, (0, 0))
 
 
-def test_running_call_keeps_its_generation_until_it_can_leave(guest):
+def test_call_with_interrupts_off_loses_its_address_too(guest):
     set_period(guest, 1)
-    before, after = numbers(guest, "hold", 100)
-    wait_for_moves(guest, 2)
-    assert (before, mapping(guest, before)) == (after, None)
+    before, _ = numbers(guest, "hold", 100)
+    keep_in_use(guest, 2)
+    assert mapping(guest, before) is None
+
+
+def test_oops_in_a_brief_call_ends_only_its_task(boot):
+    with boot() as guest:
+        guest.run("insmod /mover.ko; echo 0 >/proc/sys/kernel/panic_on_oops")
+        assert guest.attempt("sh -c 'exec 3<>/sys/kernel/debug/mover; echo oops 8 >&3; cat <&3'").status != 0
+        reliable = re.findall(r"(?m)^(?:\[.*\])? +(\w+)[\w.]*\+0x", guest.run("dmesg"))
+        assert {"probe_oops", "vfs_read"} <= set(reliable)
+        assert (ask(guest, "calls"), numbers(guest, "brief", 5)) == (CALLS, [5, 0])
+
+
+def mover_switches(guest):
+    return sum(map(int, re.findall(r"ctxt_switches:\s+(\d+)", guest.run("cat /proc/$(pidof adelie)/status"))))
+
+
+def test_modules_rest_after_a_last_move_and_resume_within_a_period(boot):
+    """The guest's clock counts instructions, so a busy machine delays no move."""
+    with boot(options=("-smp", "1", "-icount", "shift=2,sleep=off")) as guest:
+        guest.run("insmod /mover.ko; sleep 1")
+        for call in "where 0", "stay 64":
+            script = "ask() { exec 3<>/sys/kernel/debug/mover; echo $* >&3; cat <&3; echo; exec 3<&-; }\n"
+            script += f"ask {call} >/dev/null; code=$(ask where); usleep 35000; ask mapping ${{code%% *}}"
+            assert guest.run(script) == ""
+
+        guest.run("sleep 0.1")
+        before = mover_switches(guest), moves(guest)
+        guest.run("sleep 10")
+        assert (mover_switches(guest), moves(guest)) == before
+
+        assert numbers(guest, "stay", 15)[0] < 15_000
+        guest.run("sleep 1")
+        assert numbers(guest, "stay", 500)[0] < 22_000
+        assert moves(guest)["mover"] >= before[1]["mover"] + 24
+        assert report(guest)["modules"]["mover"]["late_moves"] == 0
 
 
 @both_ways_known
@@ -185,7 +218,7 @@ def test_modules_keep_their_period_beside_real_time_loops(boot, cpus, period):
         assert after["late_moves"] == before["late_moves"]
 
         numbers(guest, "hold", 4 * period)
-        wait_for_moves(guest, 2)
+        guest.run(f"usleep {20_000 * period}")
         held_up = report(guest)
         assert held_up["modules"]["mover"]["late_moves"] > after["late_moves"]
         assert "of them LATE" in "".join(moving_modules.describe(held_up))
@@ -270,16 +303,17 @@ def test_wrappers_can_be_traced_and_moving_code_refuses_a_probe(guest):
     assert "null_ioctl.moving [mover] moves" in guest.run("dmesg")
 
 
-def test_probe_has_the_shortcuts():
-    rows = (line.split() for line in tool("nm", "-S", PROBES / "mover.ko").decode().splitlines())
-    sizes = {row[3].removesuffix(".exit"): int(row[1], 16) for row in rows if row[-1].endswith(".exit")}
-    special = {name for name, size in sizes.items() if size != sizes["seq_printf"]}
-    assert special >= {"__rcu_read_lock", "__rcu_read_unlock", "__SCT__cond_resched", "from_kuid"}
+def test_only_calls_that_cannot_sleep_are_brief():
+    names = tool("nm", "--just-symbols", PROBES / "mover.ko").decode().split()
+    brief = {name.removesuffix(".usual") for name in names if name.endswith(".usual")}
+    assert brief >= {"__rcu_read_lock", "__rcu_read_unlock", "_raw_spin_lock", "_raw_spin_unlock", "memset", "strlen"}
+    assert {f"{name}.exit" for name in SLEEPERS} <= set(names)
+    assert not brief & SLEEPERS
 
 
 def test_status_and_period(guest):
     set_period(guest, 50)
-    wait_for_moves(guest, 20)
+    keep_in_use(guest, 20)
     module = report(guest)["modules"]["mover"]
     assert (module["generations"], module["moves"] >= 20, module["period_us"] > 25_000) == (1, True, True)
     assert not re.search("[0-9a-f]{12}", guest.run("cat /proc/adelie"))
@@ -310,12 +344,14 @@ def test_each_mitigation_stays_in_force(boot, mitigation):
             guest.run(f"rmmod mover || true; insmod /{module}.ko")
             assert (ask(guest, "calls"), ask(guest, "fixups")) == (CALLS, FIXUPS)
             # A kernel that preempts has no use for cond_resched().
-            assert ask(guest, "shortcuts") == f"1 0 0 5 -1 {'preempt=full' not in args:d}"
+            assert ask(guest, "shortcuts") == f"1 0 0 {'preempt=full' not in args:d}"
             if "preempt=full" not in args:
                 # The probe spins without yielding, so the thread that moves modules needs the other CPU. That thread
                 # gets a real-time priority first, because a deadline task cannot be pinned.
                 guest.run("taskset -p 2 $PPID; /guest-probe fifo $(pidof adelie); taskset -p 1 $(pidof adelie)")
-            assert numbers(guest, "spin", places) == [places, 0]
+            assert numbers(guest, "spin", places) == numbers(guest, "brief", places) == [places, 0]
+            assert numbers(guest, "stale", 100 if module == "unmoved" else 10_000) == [module == "mover"]
+        assert numbers(guest, "long", 4) == [1]
         assert (numbers(guest, "where")[0] >= MODULE_AREA, report(guest)["entropy_bits"] <= 18) == (near, near)
         assert_healthy(guest)
 

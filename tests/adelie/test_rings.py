@@ -14,6 +14,7 @@ from xenveil_lab import Kernel
 pytestmark = [pytest.mark.xen, pytest.mark.long]
 
 HIDDEN_WORD = f"{int.from_bytes(NOP * 8):x}"
+PEERS = {"front": "192.0.2.2", "back": "192.0.2.1"}
 FUNCTIONS = {
     "front": ("blkif_interrupt", "xennet_start_xmit", "ext4_lookup", "fuse_dev_read"),
     "back": ("xen_blkif_schedule", "xenvif_kthread_guest_rx"),
@@ -54,7 +55,7 @@ def test_move_is_no_business_of_xen(guests):
     """Moving the modules changes none of KHide's counters, even while the backends' threads sleep inside them."""
     for guest in guests:
         before, counts = guest.layers()["khide"], moves(guest)
-        guest.run("sleep 0.3")
+        guest.run(f"ping -q -c 30 -i 0.01 {PEERS[guest.name]}")
         assert all(count >= counts[name] + 10 for name, count in moves(guest).items())
         assert guest.layers()["khide"] == before
         assert {module["generations"] for module in report(guest)["modules"].values()} == {1}

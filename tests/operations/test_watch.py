@@ -107,7 +107,10 @@ def test_refusals_and_late_moves_are_reported(host):
 
     with Guest(host, "slow") as guest:
         # A module's first period is never counted as late, so the pause must come after it.
-        guest.run("insmod /dummy.ko; while grep -qE '^dummy moves=[12] ' /proc/adelie; do sleep 0.05; done")
+        guest.run(
+            "insmod /dummy.ko; (while usleep 2000; do cat /proc/net/dev; done) >/dev/null 2>&1 &\n"
+            "while grep -qE '^dummy moves=[123] ' /proc/adelie; do sleep 0.05; done"
+        )
         host.run("xl pause slow; sleep 1; xl unpause slow")
         wait_for(host, "slow .* a module moved late")
 

@@ -212,7 +212,7 @@ class Linux:
 
         claims = {"active": True}, {}, {"active": integrity}
         return audit.examine(
-            audit.Evidence(Survey([cpu(**registers)], read), read, layout, *claims, survey_again, None)
+            audit.Evidence(Survey([cpu(**registers)], read), read, layout, *claims, survey_again, None, lambda: None)
         )
 
     def result(self, layer, **options):

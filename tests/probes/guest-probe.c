@@ -370,15 +370,18 @@ static void do_fifo(char **argv)
     must(sched_setscheduler(atoi(argv[0]), SCHED_FIFO, &highest));
 }
 
-/* hog SECONDS: spins at the highest real-time priority. */
+/* hog SECONDS: spins at the highest real-time priority, and calls /dev/mover. */
 static void do_hog(char **argv)
 {
     time_t end = time(NULL) + atoi(argv[0]);
 
     do_fifo((char *[]){ "0" });
     while ( time(NULL) <= end )
-        for ( volatile int i = 0; i < 10000; i++ )
+    {
+        run_loop("ioctl", 1);
+        for ( volatile int i = 0; i < 100000; i++ )
             ;
+    }
 }
 
 /* loop NAME COUNT: the fewest TSC ticks that COUNT rounds took, of 5 tries. */

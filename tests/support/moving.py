@@ -66,6 +66,11 @@ def numbers(guest: Agent, probe: str, argument: int = 0) -> list[int]:
     return [int(word, 16) for word in ask(guest, probe, argument).split()]
 
 
+def keep_in_use(guest: Agent, count: int) -> None:
+    """Calls the module in tests/probes/mover until all modules have moved that many times."""
+    ask(guest, "sample", count + 1)
+
+
 def new_data(guest: Agent, kib: int) -> str:
     """Fills the guest's /data with random bytes, and returns their checksum."""
     return guest.run(f"head -c {kib << 10} /dev/urandom >/data; md5sum </data")

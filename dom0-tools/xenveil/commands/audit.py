@@ -88,7 +88,7 @@ def collect_of(domain: domains.Domain, expected: Sequence[str] | None) -> AuditR
         first = survey()
         search = functools.cache(lambda: code_tables.search(first, guest.read, guest.is_populated()))
         said = claims["khide"], claims["adelie"], claims["integrity"]
-        evidence = Evidence(first, guest.read, domain.layout(), *said, survey, search)
+        evidence = Evidence(first, guest.read, domain.layout(), *said, survey, search, domain.wake_modules)
         verdicts, page_tables = examine(evidence)
         tables = search()
     except UntestableError as error:

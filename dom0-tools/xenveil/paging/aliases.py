@@ -29,15 +29,15 @@ def _pages(tables: PageTables, root: int, start: int, end: int, level: int) -> I
             )
 
 
-def find(tables: PageTables, root: int, vmalloc: int) -> dict[int, int]:
-    """Returns, for each frame of a moving module's code, the address at which it can be executed."""
+def find(tables: PageTables, root: int, vmalloc: int) -> set[tuple[int, int]]:
+    """Returns each frame of a moving module's code, paired with each address at which it can be executed."""
     modules = list(_pages(tables, root, MODULES_START, MODULES_END, PUD - 1))
     at_home = {page.frame for page in modules if page.flags & NX}
     tops = range(vmalloc - vmalloc % size_at(TOP), min(vmalloc + VMALLOC_SIZE, MODULES_START), size_at(TOP))
     own = {tables.walk(root, top, TOP)[0]: top for top in tops}
     far = (page for top in own.values() for page in _pages(tables, root, top, top + size_at(TOP), PUD))
     return {
-        page.frame: page.address
+        (page.frame, page.address)
         for pages in (modules, far)
         for page in pages
         if page.frame in at_home and not page.flags & NX

@@ -62,7 +62,7 @@ class Survey:
     def leaks(self) -> dict[str, Leak]:
         return leaks.measure(self.tables, self.root, self.user_root, self.kernel.ranges)
 
-    def aliases(self, vmalloc: int) -> dict[int, int]:
+    def aliases(self, vmalloc: int) -> set[tuple[int, int]]:
         return aliases.find(self.tables, self.root, vmalloc)
 
     def entry_addresses(self) -> dict[str, set[int]]:

@@ -31,6 +31,7 @@ class Evidence(NamedTuple):
     integrity: IntegrityLayer
     survey_again: Callable[[], Survey]
     search_tables: Callable[[], code_tables.TablesReport]
+    wake_modules: Callable[[], None]
 
 
 def _kaslr(evidence: Evidence) -> Verdict:
@@ -128,12 +129,14 @@ def _adelie(evidence: Evidence) -> Verdict:
 
     # The period that the guest reports decides only how long the audit waits, and never the verdict.
     wait = min(2 * evidence.adelie.get("period_ms", 0) + 200, MAX_WAIT_MS)
+    evidence.wake_modules()
     time.sleep(wait / 1000)
     after = evidence.survey_again().aliases(vmalloc)
-    still = sum(after.get(frame) == address for frame, address in before.items())
-    if still or not after.keys() & before.keys():
+    # Beside FLARE's dummies a frame has two aliases, of which a move ends one.
+    lasting = {frame for frame, _ in before} & {frame for frame, _ in after}
+    if not lasting or lasting - {frame for frame, _ in before - after}:
         return False, f"module code has not moved in {wait:,} ms; set adelie.period_ms to between 1 and 4,000"
-    return True, f"{len(after.keys() & before.keys()):,} pages of module code have left their addresses"
+    return True, f"{len(lasting):,} pages of module code have left their addresses"
 
 
 def _shown_bytes(evidence: Evidence, survey: Survey) -> dict[int, int]:

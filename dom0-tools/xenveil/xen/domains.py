@@ -118,6 +118,10 @@ class Domain(NamedTuple):
         count = min(int(parts), MAX_MODULE_PARTS) if re.fullmatch("[0-9]{1,9}", parts) else 0
         return "".join(xenstore.read(f"{stem}-{number}") or "" for number in range(count))
 
+    def wake_modules(self) -> None:
+        """Has the guest move its modules once, which it does not do by itself while they are idle."""
+        store().write(f"/local/domain/{self.id}/control/xenveil-audit", "")
+
     def settings(self) -> dict[str, str]:
         """Returns xenveil's keys in the guest's config, and the policy's defaults, without their prefixes."""
         extra = self._build_info("extra") or []

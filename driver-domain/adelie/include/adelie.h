@@ -14,11 +14,12 @@ struct seq_buf;
 struct stack_info;
 struct task_struct;
 struct unwind_state;
+struct vm_struct;
 
 /* What adelie_park() has done with the code that an interrupt or exception found running. */
 enum adelie_trap {
 	ADELIE_NONE,
-	ADELIE_PINNED,		/* it is entering or leaving a module: do not sleep */
+	ADELIE_PINNED,		/* it is in a stub or a brief call; preemption is off */
 	ADELIE_PARKED,		/* the saved registers now show its home address */
 	ADELIE_PARKED_AT_EDGE,	/* the same, and its return address was encrypted */
 };
@@ -31,8 +32,8 @@ enum adelie_trap {
 #include <asm/ptrace.h>
 
 /*
- * This is nonzero while the CPU depends on a generation. In a module's code it is
- * the token of that generation.
+ * This is nonzero while the CPU depends on a generation. In a module's code, and in a
+ * brief call out of it, it is the token of that generation.
  */
 DECLARE_PER_CPU(unsigned long, adelie_running);
 
@@ -61,6 +62,27 @@ static __always_inline void adelie_resume(struct pt_regs *regs, enum adelie_trap
 	if (unlikely(trap))
 		__adelie_resume(regs, trap);
 }
+
+bool __adelie_page_fault(struct pt_regs *regs, enum adelie_trap trap, unsigned long address);
+
+/*
+ * Returns true if the fault was a fetch from the generation that this CPU was running
+ * when the module moved. The code then goes on in the new generation.
+ */
+static __always_inline bool adelie_page_fault(struct pt_regs *regs, enum adelie_trap trap,
+					      unsigned long address)
+{
+	return unlikely(trap) && __adelie_page_fault(regs, trap, address);
+}
+
+/* Is a module waiting for the running code to return? The CPU must not switch tasks then. */
+static __always_inline bool adelie_in_brief_call(void)
+{
+	return this_cpu_read(adelie_running);
+}
+
+/* Call this before an oops ends the current task. */
+void adelie_abandon_call(void);
 
 /* irqentry_state_t has a field for the result of adelie_park() only in a kernel with Adelie. */
 #define adelie_park_into(state, regs)	((state).adelie = adelie_park(regs))
@@ -109,13 +131,19 @@ int adelie_add_module(struct module *mod, const struct load_info *info, const ch
 void adelie_settle_module(struct module *mod);
 void adelie_remove_module(struct module *mod);
 
+/* mm/vmalloc.c: frees an area that is in no TLB, and so needs no flush. */
+void free_flushed_vm_area(struct vm_struct *area);
+
+/* Has the modules move once, even if they are at rest. */
+void adelie_wake(void);
+
 bool adelie_in_force(void);
 
 /* Refuses modules that cannot move from now on, and returns whether the layer is in force. */
 bool adelie_require(void);
 
-/* Adds a line for each module from *next on, for as long as they fit. Returns how many. */
-unsigned int adelie_describe(struct seq_buf *text, unsigned int *next);
+/* Adds a line for each module from *next on, for as long as they fit. */
+void adelie_describe(struct seq_buf *text, unsigned int *next);
 
 #else
 
@@ -124,6 +152,10 @@ unsigned int adelie_describe(struct seq_buf *text, unsigned int *next);
 
 static __always_inline enum adelie_trap adelie_park(struct pt_regs *regs) { return ADELIE_NONE; }
 static __always_inline void adelie_resume(struct pt_regs *regs, enum adelie_trap trap) {}
+static __always_inline bool adelie_page_fault(struct pt_regs *regs, enum adelie_trap trap,
+					      unsigned long address) { return false; }
+static __always_inline bool adelie_in_brief_call(void) { return false; }
+static inline void adelie_abandon_call(void) {}
 static __always_inline unsigned long adelie_shift_at(unsigned long ip) { return 0; }
 static inline unsigned long adelie_home_of(unsigned long address) { return address; }
 static inline bool adelie_moves(unsigned long home) { return false; }
@@ -148,9 +180,10 @@ static inline int adelie_add_module(struct module *mod, const struct load_info *
 				    const char *why_fixed) { return 0; }
 static inline void adelie_settle_module(struct module *mod) {}
 static inline void adelie_remove_module(struct module *mod) {}
+static inline void adelie_wake(void) {}
 static inline bool adelie_in_force(void) { return false; }
 static inline bool adelie_require(void) { return false; }
-static inline unsigned int adelie_describe(struct seq_buf *text, unsigned int *next) { return 0; }
+static inline void adelie_describe(struct seq_buf *text, unsigned int *next) {}
 
 #endif
 

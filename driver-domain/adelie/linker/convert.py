@@ -2,7 +2,7 @@
 """Puts a stub on every way into and out of a module's moving code. The verifier reports whatever is left over."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from code_map import (
@@ -28,14 +28,7 @@ NOP4, NOP5 = bytes.fromhex("0f1f4000"), bytes.fromhex("0f1f440000")
 LONG_ENCRYPT = bytes.fromhex("3e4c01bc2400000000")
 STATIC_CALL_TAIL = 1
 BTF_FUNCTION = "__BTF_ID__func__"
-# For each function with a shortcut: the macro in shortcuts.S, and the symbol that the macro uses. modpost has already
-# run, so a module gets the shortcut only if it imports that symbol anyway.
-SHORTCUTS = {
-    "__rcu_read_lock": ("rcu_lock", "pcpu_hot"),
-    "__rcu_read_unlock": ("rcu_unlock", "pcpu_hot"),
-    **dict.fromkeys(("__SCT__might_resched", "__SCT__cond_resched"), ("resched", "pcpu_hot")),
-    **dict.fromkeys(("from_kuid", "from_kgid", "from_kprojid"), ("same_id", "init_user_ns")),
-}
+RESCHEDULING = ("__SCT__might_resched", "__SCT__cond_resched")
 
 
 class Stub(NamedTuple):
@@ -78,8 +71,8 @@ def _drop_rows(table: Section | None, sites: Callable[[Place | None], bool]) -> 
 
 
 class Conversion:
-    def __init__(self, module: Relocatable, marks: Marks):
-        self.module, self.marks, self.code = module, marks, CodeMap(module)
+    def __init__(self, module: Relocatable, marks: Marks, brief: Container[str]):
+        self.module, self.marks, self.code, self.brief = module, marks, CodeMap(module), brief
         self.users: dict[Stub, list[Reference]] = {}
         self.traced: set[Place | None] = set()
 
@@ -139,10 +132,14 @@ class Conversion:
         return sorted(drawn, key=drawn.__getitem__)
 
     def _shortcut(self, stub: Stub) -> str:
-        if stub.symbol.section or stub.addend or stub.symbol.name not in SHORTCUTS:
-            return ""
-        macro, needed = SHORTCUTS[stub.symbol.name]
-        return macro if any(each.name == needed and not each.section for each in self.module.symbols) else ""
+        """Returns the name of a macro in shortcuts.S."""
+        if stub.symbol.section or stub.addend:
+            return "none"
+        if stub.symbol.name in self.brief:
+            return "brief"
+        # modpost has already run, so the stub can use only a symbol that the module imports anyway.
+        imports = (each.name for each in self.module.symbols if not each.section)
+        return "resched" if stub.symbol.name in RESCHEDULING and "pcpu_hot" in imports else "none"
 
     def _source(self, number: int, stub: Stub) -> str:
         if not stub.is_wrapper:

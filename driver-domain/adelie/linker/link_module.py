@@ -40,7 +40,7 @@ def keep_ordinary(original: bytes, cause: Finding) -> Relocatable:
     return module
 
 
-def link(path: Path, assembler: str, objtool: str, strict: bool) -> None:
+def link(path: Path, assembler: str, objtool: str, brief: Path, strict: bool) -> None:
     original = path.read_bytes()
     module = Relocatable(original)
     marks, code = take_marks(module), CodeMap(module)
@@ -49,7 +49,7 @@ def link(path: Path, assembler: str, objtool: str, strict: bool) -> None:
     if not marks[Mark.FUNCTION] and not (strict and has_code):
         return
 
-    Conversion(module, marks).run(partial(assemble, assembler, objtool))
+    Conversion(module, marks, set(brief.read_text().split())).run(partial(assemble, assembler, objtool))
     if findings := verify(module, marks):
         for finding in findings[:MAX_SHOWN]:
             print(f"{path}: cannot move: {finding}", file=sys.stderr)
@@ -64,10 +64,11 @@ def main() -> None:
     parser.add_argument("module", type=Path)
     parser.add_argument("--assembler", required=True, help="the compiler, with the flags for a module's assembly")
     parser.add_argument("--objtool", required=True, help="objtool, with the flags for a module")
+    parser.add_argument("--brief", required=True, type=Path, help="the list that brief.py has printed")
     parser.add_argument("--strict", action="store_true", help="fail if the module cannot move")
     arguments = parser.parse_args()
     try:
-        link(arguments.module, arguments.assembler, arguments.objtool, arguments.strict)
+        link(arguments.module, arguments.assembler, arguments.objtool, arguments.brief, arguments.strict)
     except (XenveilError, OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"{arguments.module}: error: {error}")
 

@@ -14,11 +14,11 @@
 
 /*
  * On entry to an entry stub, the stack holds its return address and then a pointer
- * to the frame of adelie_enter(). That frame has two saved registers and a return
+ * to the frame of adelie_enter(). That frame has a saved register and a return
  * address, and above those are the caller's arguments.
  */
 #define CALLER_FRAME	8
-#define CALLER_ARGS	(3 * 8)
+#define CALLER_ARGS	(2 * 8)
 
 .macro begin name, section, suffix
 	.section \section\suffix, "ax", @progbits
@@ -73,20 +73,22 @@
 
 /*
  * Moving code calls this instead of a function that does not move with it. Unless
- * it has a shortcut, the stub changes no register but the flags.
+ * it has a shortcut, the stub changes no register but the flags. The kernel's
+ * gates.c reads the two instructions with which each way out ends.
  */
 .macro call_out n, words, paravirt, thunk, shortcut
 	begin	exit.\n, ADELIE_STUBS_SECTION
-	.set	.Lgoes_on, 1
-	\shortcut
-	.if .Lgoes_on
+	\shortcut \n
 	add	%r15, (%rsp)
 	mov	$outside.\n, %r15
 	/* The prefix makes room for an LFENCE. */
 	.byte	0x2e
 	jmp	__x86_indirect_thunk_r15
-	.endif
+	.ifc \shortcut, brief
+	end	usual.\n
+	.else
 	end	exit.\n
+	.endif
 
 	begin	outside.\n, ADELIE_FIXED_TEXT, .calls
 	push	RUNNING

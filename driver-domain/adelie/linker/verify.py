@@ -32,6 +32,7 @@ FRAGMENTS = (REPLACEMENTS, DEAD_CODE)
 DELICATE = (".noinstr.text", ".cpuidle.text", ".kprobes.text", ".entry.text", ".irqentry.text")
 # No stub can stand in for these functions, which return a result in the flags or look at their caller's frame.
 UNUSUAL_CALLEES = ("this_cpu_cmpxchg16b_emu", "__fentry__", "mcount")
+STUB_THUNKS = (f"{INDIRECT_THUNK}r11", f"{INDIRECT_THUNK}r15")
 
 
 class Finding(NamedTuple):
@@ -62,7 +63,7 @@ def _check_functions(code: CodeMap) -> Iterator[Finding]:
 def _problem_in_moving_code(code: CodeMap, reference: Reference) -> str | None:
     site, relocation, use, target = reference
     if use in (Use.CALL, Use.JUMP):
-        exits = site.section.name == STUBS and relocation.symbol.name == "__x86_indirect_thunk_r15"
+        exits = site.section.name == STUBS and relocation.symbol.name in STUB_THUNKS
         if code.moves(target) or exits or relocation.symbol.name in PLACEHOLDERS:
             return None
         return "branches to {} without a stub"

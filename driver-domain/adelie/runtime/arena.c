@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * The arena is the part of the vmalloc range in which generations and stacks get
- * their addresses. Each of them has a GiB to itself and brings its own page tables,
- * so that a move allocates nothing and leaves nothing behind.
+ * The arena is the part of the vmalloc range in which far windows get their
+ * addresses. Each of them has a GiB to itself and brings its own page tables, so
+ * that a move allocates nothing and leaves nothing behind.
  */
 
 #include <linux/random.h>
@@ -10,7 +10,7 @@
 #include <linux/vmalloc.h>
 
 #include <asm/pgalloc.h>
-#include <asm/tlbflush.h>
+#include <asm/tlb.h>
 
 #include "private.h"
 
@@ -23,9 +23,10 @@
 
 static unsigned long arena;
 static pud_t *puds[ARENA_SIZE / P4D_SIZE];
+static DECLARE_BITMAP(taken, ARENA_SIZE / PUD_SIZE);
 
 /* This window maps one read-only page as writable, until adelie_protect() is called. */
-static struct adelie_window hatch;
+static struct adelie_window hatch = { .nr_pages = 1 };
 
 static pud_t *pud_at(unsigned long address)
 {
@@ -38,17 +39,15 @@ static size_t ptes_size(const struct adelie_window *window)
 	return (DIV_ROUND_UP(window->nr_pages - 1, PTRS_PER_PTE) + 1) * PAGE_SIZE;
 }
 
-int adelie_init_window(struct adelie_window *window, unsigned int nr_pages)
+int adelie_init_far(struct adelie_window *window)
 {
-	window->nr_pages = nr_pages;
 	window->pmds = (pmd_t *)get_zeroed_page(GFP_KERNEL);
 	window->ptes = alloc_pages_exact(ptes_size(window), GFP_KERNEL | __GFP_ZERO);
 
 	return window->pmds && window->ptes ? 0 : -ENOMEM;
 }
 
-/* The caller must have closed the window, and then flushed the TLBs. */
-void adelie_free_window(struct adelie_window *window)
+void adelie_free_far(struct adelie_window *window)
 {
 	/* ptdump may be walking these tables, and this lock waits for it. */
 	mmap_read_lock(&init_mm);
@@ -56,7 +55,6 @@ void adelie_free_window(struct adelie_window *window)
 	if (window->ptes)
 		free_pages_exact(window->ptes, ptes_size(window));
 	mmap_read_unlock(&init_mm);
-	*window = (struct adelie_window) {};
 }
 
 static unsigned long draw_address(unsigned long size, unsigned long alignment)
@@ -65,7 +63,7 @@ static unsigned long draw_address(unsigned long size, unsigned long alignment)
 		unsigned long offset = get_random_u64() % roundup_pow_of_two(ARENA_SIZE) & -alignment;
 
 		if (offset < ARENA_SIZE && offset % PUD_SIZE + size <= PUD_SIZE &&
-		    pud_none(*pud_at(arena + offset)))
+		    !__test_and_set_bit(offset / PUD_SIZE, taken))
 			return arena + offset;
 	}
 }
@@ -76,7 +74,7 @@ static unsigned int tables_in_use(const struct adelie_window *window)
 }
 
 /* Nothing was at the address, so no TLB needs to be flushed. */
-void adelie_open_window(struct adelie_window *window, const pte_t *ptes)
+void adelie_open_far(struct adelie_window *window, const pte_t *ptes)
 {
 	/* A stack is aligned to its size, because the unwinder finds its ends by rounding. */
 	unsigned long address = draw_address(window->nr_pages * PAGE_SIZE,
@@ -90,7 +88,8 @@ void adelie_open_window(struct adelie_window *window, const pte_t *ptes)
 
 	/* A CPU that walks through the new entry must find the tables below it filled. */
 	smp_wmb();
-	native_set_pud(pud_at(address), native_make_pud(__pa(window->pmds) | _KERNPG_TABLE));
+	native_set_pud(pud_at(address),
+		       native_make_pud(__pa(window->pmds) | (_KERNPG_TABLE & ~_PAGE_ACCESSED)));
 }
 
 notrace bool adelie_page_is_dirty(const struct adelie_window *window, unsigned int page)
@@ -98,22 +97,42 @@ notrace bool adelie_page_is_dirty(const struct adelie_window *window, unsigned i
 	return pte_dirty(ptep_get(window->ptes + pte_index(window->address) + page));
 }
 
-/* The caller flushes the TLBs. */
-void adelie_close_window(struct adelie_window *window)
+/*
+ * A CPU sets the accessed bit of an entry before it caches it. Those bits start
+ * clear, so they tell which few pages have to be flushed.
+ */
+void adelie_close_far(struct adelie_window *window)
 {
-	if (!window->address)
-		return;
+	pte_t *ptes = window->ptes + pte_index(window->address);
 
-	native_pud_clear(pud_at(window->address));
+	window->tables_cached = pud_young(native_pudp_get_and_clear(pud_at(window->address)));
+	if (window->tables_cached) {
+		for (unsigned int i = 0; i < window->nr_pages; i++)
+			if (pte_young(native_ptep_get_and_clear(&ptes[i])))
+				__set_bit(i, window->cached);
+	} else {
+		memset(ptes, 0, window->nr_pages * sizeof(*ptes));
+	}
+
 	memset(window->pmds + pmd_index(window->address), 0, tables_in_use(window) * sizeof(pmd_t));
-	memset(window->ptes + pte_index(window->address), 0, window->nr_pages * sizeof(pte_t));
-	window->address = 0;
 }
 
+void adelie_flush_far_tables(const struct adelie_window *window)
+{
+	for (unsigned int i = 0; i < tables_in_use(window); i++)
+		adelie_flush_tables((window->address & PMD_MASK) + i * PMD_SIZE);
+}
+
+void adelie_release_far(struct adelie_window *window)
+{
+	__clear_bit((window->address - arena) / PUD_SIZE, taken);
+}
+
+/* Preemption is off while the hatch is open, so it is used under this PCID alone. */
 static void set_hatch(pte_t pte)
 {
 	native_set_pte(hatch.ptes + pte_index(hatch.address), pte);
-	flush_tlb_one_kernel(hatch.address);
+	invlpg(hatch.address);
 }
 
 /* Returns a writable alias of @read_only, which is valid on this CPU until adelie_protect(). */
@@ -168,11 +187,14 @@ int adelie_create_arena(void)
 		return 0;
 
 	err = arena ? 0 : reserve();
-	err = err ?: adelie_init_window(&hatch, 1);
-	if (err)
-		adelie_free_window(&hatch);
-	else
-		adelie_open_window(&hatch, &none);
+	err = err ?: adelie_init_far(&hatch);
+	if (err) {
+		adelie_free_far(&hatch);
+		hatch.pmds = NULL;
+		hatch.ptes = NULL;
+	} else {
+		adelie_open_far(&hatch, &none);
+	}
 
 	return err;
 }

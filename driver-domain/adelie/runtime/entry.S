@@ -30,6 +30,28 @@
 	CALL_NOSPEC r11
 .endm
 
+/* Calls a C function, and keeps each register that it could change. */
+.macro CALL_SAVING function, load_arguments
+	.irp	reg, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
+	push	%\reg
+	.endr
+	\load_arguments
+	call	\function
+	.irp	reg, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rax
+	pop	%\reg
+	.endr
+.endm
+
+.macro STACK_AND_USER
+	mov	%rax, %rdi
+	mov	%r15, %rsi
+.endm
+
+.macro TOKEN_AND_FRAME
+	lea	10 * 8(%rsp), %rdi
+	mov	%rbp, %rsi
+.endm
+
 	.text
 
 /*
@@ -41,8 +63,12 @@
  */
 SYM_FUNC_START(adelie_enter)
 	push	%r15
-	push	RUNNING
+.Lload:
+	/* The token is read first, so that a new one is never seen with the old flag. */
 	mov	ADELIE_KEYS_TOKEN(%r10), %r15
+	mov	adelie_unused(%rip), %rax
+	or	RUNNING, %rax
+	jnz	.Lunusual
 	mov	%r15, RUNNING
 SYM_INNER_LABEL(adelie_entered, SYM_L_GLOBAL)
 	/* Switch stacks only from the task's own, not from an interrupt's or a random one. */
@@ -86,7 +112,7 @@ SYM_INNER_LABEL(adelie_entered, SYM_L_GLOBAL)
 	mov	%r11, POOL(FREE)
 	pop	%rsp
 .Lleave:
-	pop	RUNNING
+	movq	$0, RUNNING
 	pop	%r15
 	RET
 
@@ -103,15 +129,7 @@ SYM_INNER_LABEL(adelie_entered, SYM_L_GLOBAL)
 	jmp	.Lleave
 
 .Lnew_user:
-	.irp	reg, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
-	push	%\reg
-	.endr
-	mov	%rax, %rdi
-	mov	%r15, %rsi
-	call	adelie_hand_over_stack
-	.irp	reg, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rax
-	pop	%\reg
-	.endr
+	CALL_SAVING adelie_hand_over_stack, STACK_AND_USER
 	jmp	.Lswitch
 
 .Lmiss:
@@ -126,6 +144,35 @@ SYM_INNER_LABEL(adelie_entered, SYM_L_GLOBAL)
 	movq	$0, -16(%rsp)
 	pop	%r11
 	jmp	.Lleave
+
+.Lunusual:
+	cmpq	$0, adelie_unused(%rip)
+	je	.Lnested
+	CALL_SAVING adelie_note_use
+	jmp	.Lload
+
+	/*
+	 * A trap, or a brief call, has come here while the CPU depends on a generation.
+	 * This call hides that generation's token, so it counts as a pin.
+	 */
+.Lnested:
+	mov	RUNNING, %rax
+	test	%rax, %rax
+	jz	.Lload
+	incl	PER_CPU_VAR(pcpu_hot + X86_preempt_count)
+	incl	PER_CPU_VAR(adelie_pins)
+	push	%rax
+	mov	%r15, RUNNING
+	lea	8(%rsp), %rax
+	push	%rax
+	CALL_GENERATION
+	movq	$0, -16(%rsp)
+	pop	%r11
+	pop	RUNNING
+	decl	PER_CPU_VAR(adelie_pins)
+	decl	PER_CPU_VAR(pcpu_hot + X86_preempt_count)
+	pop	%r15
+	RET
 SYM_INNER_LABEL(adelie_enter_end, SYM_L_GLOBAL)
 SYM_FUNC_END(adelie_enter)
 EXPORT_SYMBOL(adelie_enter)
@@ -136,15 +183,7 @@ EXPORT_SYMBOL(adelie_enter)
  * call preserve all registers, so this must too.
  */
 SYM_FUNC_START(adelie_catch_up)
-	.irp	reg, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
-	push	%\reg
-	.endr
-	lea	10 * 8(%rsp), %rdi
-	mov	%rbp, %rsi
-	call	adelie_rekey_call
-	.irp	reg, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rax
-	pop	%\reg
-	.endr
+	CALL_SAVING adelie_rekey_call, TOKEN_AND_FRAME
 	RET
 SYM_FUNC_END(adelie_catch_up)
 EXPORT_SYMBOL(adelie_catch_up)

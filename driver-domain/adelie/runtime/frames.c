@@ -4,15 +4,14 @@
  *
  * A module keeps its generation's delta in %r15 and adds it to each return address,
  * which leaves the offset in the module plus the key. So only %rip and %r15 tie a
- * running call to an address. A call out of the module gives both up, and so does a
- * trap, which we call parking the module.
+ * running call to an address. A call out of the module that may sleep gives both up,
+ * and so does a trap, which we call parking the module.
  */
 
+#include <asm/insn.h>
 #include <asm/unwind.h>
 
 #include "private.h"
-
-DEFINE_PER_CPU(unsigned int, adelie_pins);
 
 /*
  * Encrypts each return address with the current key, from the parked @regs up to
@@ -27,11 +26,12 @@ static unsigned long rekey(const struct adelie_module *m, struct pt_regs *regs)
 	if (token == regs->r15)
 		return token;
 
+	adelie_note_use();
 	for (__unwind_start(&state, current, regs, NULL); !unwind_done(&state);
 	     unwind_next_frame(&state)) {
 		unsigned long *slot = (unsigned long *)state.sp - 1;
 
-		if (*slot > (unsigned long)adelie_enter && *slot < (unsigned long)adelie_enter_end)
+		if (in_adelie_enter(*slot))
 			return token;
 		if (*slot - old_key >= m->size)
 			break;
@@ -87,7 +87,7 @@ enum adelie_trap __adelie_park(struct pt_regs *regs)
 
 	if (!m || regs->ip - address_of(m, token) >= m->size ||
 	    regs->r15 != m->keys->delta[token % 2]) {
-		this_cpu_inc(adelie_pins);
+		adelie_pin(regs);
 		return ADELIE_PINNED;
 	}
 
@@ -113,7 +113,7 @@ void __adelie_resume(struct pt_regs *regs, enum adelie_trap trap)
 	unsigned long token;
 
 	if (trap == ADELIE_PINNED) {
-		this_cpu_dec(adelie_pins);
+		adelie_unpin();
 		return;
 	}
 
@@ -124,6 +124,39 @@ void __adelie_resume(struct pt_regs *regs, enum adelie_trap trap)
 	if (trap == ADELIE_PARKED_AT_EDGE)
 		*(unsigned long *)regs->sp -= regs->r15;
 	this_cpu_write(adelie_running, token);
+}
+
+bool __adelie_page_fault(struct pt_regs *regs, enum adelie_trap trap, unsigned long address)
+{
+	bool parked = trap != ADELIE_PINNED;
+	unsigned long token = parked ? regs->r15 : this_cpu_read(adelie_running), ip, now;
+	const struct adelie_module *m = module_of(token);
+
+	if (!m || token != READ_ONCE(m->generations[token % 2].token))
+		return false;
+
+	now = smp_load_acquire(&m->keys->token); /* see publish() */
+	ip = regs->ip + (parked ? m->keys->shift[token % 2] : 0);
+	if (token == now || ip - address_of(m, token) >= generation_size(m) ||
+	    address - ip >= MAX_INSN_SIZE)
+		return false;
+
+	if (parked) {
+		adelie_check_in();
+		return true;
+	}
+
+	/*
+	 * Code that cannot be parked is in a gate, or at a stub's last jump. It is about
+	 * to leave the generation, which it can do from the new one just as well.
+	 */
+	if (ip - address_of(m, token) < m->size &&
+	    !within_module_mem_type(regs->r15, m->mod, MOD_TEXT))
+		return false;
+
+	regs->ip += address_of(m, now) - address_of(m, token);
+	adelie_note_use();
+	return true;
 }
 
 noinstr unsigned long adelie_shift_at(unsigned long ip)

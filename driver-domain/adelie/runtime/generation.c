@@ -6,7 +6,6 @@
 #include <linux/khide-integrity.h>
 #include <linux/random.h>
 #include <linux/set_memory.h>
-#include <linux/sizes.h>
 #include <linux/slab.h>
 #include <linux/vmalloc.h>
 
@@ -14,8 +13,6 @@
 #include <asm/tlbflush.h>
 
 #include "private.h"
-
-#define MAX_DRAWS	16
 
 static_assert(offsetof(struct adelie_keys, token) == ADELIE_KEYS_TOKEN &&
 	      offsetof(struct adelie_keys, shift) == ADELIE_KEYS_SHIFT &&
@@ -29,7 +26,18 @@ static unsigned int code_pages(const struct adelie_module *m)
 
 static pte_t executable(const void *page)
 {
-	return mk_pte(vmalloc_to_page(page), PAGE_KERNEL_ROX);
+	return pte_mkold(mk_pte(vmalloc_to_page(page), PAGE_KERNEL_ROX));
+}
+
+static struct adelie_generation *current_of(struct adelie_module *m)
+{
+	return &m->generations[m->keys->token % 2];
+}
+
+/* Returns the generation before the current one, whose slot the next one gets. */
+static struct adelie_generation *other_of(struct adelie_module *m)
+{
+	return &m->generations[!(m->keys->token % 2)];
 }
 
 /* Makes @address the current generation, through a writable view of the keys. */
@@ -57,139 +65,139 @@ void adelie_start_at_home(struct adelie_module *m)
 	publish(m, keys, m->home);
 }
 
+/*
+ * A TLB may still hold one of FLARE's dummies at a new address in the module area.
+ * So such a window is opened a round before its generation is published.
+ */
+bool adelie_opens_ahead(void)
+{
+	return flare_enabled && adelie_stays_near();
+}
+
+static int open_for_next(struct adelie_module *m, struct adelie_window *window)
+{
+	for (unsigned int i = 0; i < m->gate_pages; i++)
+		m->ptes[code_pages(m) + i] = executable(other_of(m)->gates + i * PAGE_SIZE);
+
+	return adelie_open_window(window, m->ptes);
+}
+
+static int init_window(const struct adelie_module *m, struct adelie_window *window)
+{
+	return adelie_init_window(window, PFN_DOWN(generation_size(m)), adelie_stays_near());
+}
+
 static int prepare(const struct adelie_module *m, struct adelie_generation *generation)
 {
-	generation->gates = vmalloc(PAGE_SIZE);
+	size_t size = m->gate_pages * PAGE_SIZE;
+
+	generation->gates = vmalloc(size);
 	if (!generation->gates)
 		return -ENOMEM;
 
-	memset(generation->gates, INT3_INSN_OPCODE, PAGE_SIZE);
+	memset(generation->gates, INT3_INSN_OPCODE, size);
 	set_vm_flush_reset_perms(generation->gates);
 
-	return set_memory_ro((unsigned long)generation->gates, 1) ?:
-	       khide_hide_generated(generation->gates, PAGE_SIZE) ?:
-	       adelie_stays_near() ? 0 : adelie_init_window(&generation->window, code_pages(m) + 1);
+	return set_memory_ro((unsigned long)generation->gates, m->gate_pages) ?:
+	       khide_hide_generated(generation->gates, size) ?: init_window(m, &generation->window);
 }
 
 int adelie_prepare_generations(struct adelie_module *m)
 {
-	m->ptes = kvmalloc_array(code_pages(m) + 1, sizeof(*m->ptes), GFP_KERNEL);
+	int err;
+
+	m->ptes = kvmalloc_array(PFN_DOWN(generation_size(m)), sizeof(*m->ptes), GFP_KERNEL);
 	if (!m->ptes)
 		return -ENOMEM;
 
 	for (unsigned int i = 0; i < code_pages(m); i++)
 		m->ptes[i] = executable((void *)m->home + i * PAGE_SIZE);
 
-	return prepare(m, &m->generations[0]) ?: prepare(m, &m->generations[1]);
+	err = prepare(m, &m->generations[0]) ?: prepare(m, &m->generations[1]);
+	if (err || !adelie_opens_ahead())
+		return err;
+
+	return init_window(m, &m->ahead) ?: open_for_next(m, &m->ahead);
 }
 
 u64 adelie_places(void)
 {
-	return adelie_stays_near() ? PFN_DOWN(flare_code_end() - MODULES_VADDR) :
-				     adelie_arena_places();
-}
-
-static int set_next_pte(pte_t *pte, unsigned long address, void *data)
-{
-	const pte_t **next = data;
-
-	set_pte_at(&init_mm, address, pte, *(*next)++);
-	return 0;
+	return adelie_stays_near() ? adelie_near_places() : adelie_arena_places();
 }
 
 /*
- * vmalloc takes the first gap at or above the address that we draw, and a process
- * can shape the gaps by loading BPF filters. So if the drawn address is taken, draw
- * again, up to MAX_DRAWS times.
+ * Publishes a new generation, and unmaps the one before. The caller must have
+ * retired the one before that, and has each CPU call adelie_flush_generations().
  */
-static struct vm_struct *draw_area(unsigned long size)
+int adelie_move(struct adelie_module *m)
 {
-	for (int tries = 1;; tries++) {
-		unsigned long page = get_random_u32_below(adelie_places() - PFN_UP(2 * size + SZ_2M));
-		unsigned long start = MODULES_VADDR + page * PAGE_SIZE;
-		struct vm_struct *area = __get_vm_area_caller(size, VM_SPARSE, start,
-							      flare_code_end(), adelie_move);
+	struct adelie_generation *last = current_of(m), *next = other_of(m);
 
-		if (!area || area->addr == (void *)start || tries == MAX_DRAWS)
-			return area;
-		free_vm_area(area);
-	}
-}
-
-/* Maps a generation into the module area, through vmalloc. Returns its address, or 0. */
-static unsigned long map_near(const struct adelie_module *m, struct adelie_generation *generation)
-{
-	unsigned long size = m->size + PAGE_SIZE;
-	struct vm_struct *area = draw_area(size);
-	const pte_t *next = m->ptes;
-
-	if (area && apply_to_page_range(&init_mm, (unsigned long)area->addr, size, set_next_pte,
-					&next)) {
-		free_vm_area(area);
-		area = NULL;
-	}
-
-	generation->near_area = area;
-	return area ? (unsigned long)area->addr : 0;
-}
-
-static void unmap(struct adelie_generation *generation)
-{
-	WRITE_ONCE(generation->token, 0);
-	adelie_close_window(&generation->window);
-	if (generation->near_area)
-		free_vm_area(generation->near_area);
-	generation->near_area = NULL;
-}
-
-/*
- * Maps and publishes a new generation. The caller must have retired the previous
- * one, whose slot this reuses. @period_ms serves only to count late moves.
- */
-int adelie_move(struct adelie_module *m, unsigned int period_ms)
-{
-	struct adelie_generation *last = &m->generations[m->keys->token % 2];
-	struct adelie_generation *next = &m->generations[!(m->keys->token % 2)];
-	unsigned long address;
-	u64 period;
-
-	m->ptes[code_pages(m)] = executable(next->gates);
-	if (adelie_stays_near()) {
-		address = map_near(m, next);
-		if (!address)
+	if (!adelie_opens_ahead()) {
+		if (open_for_next(m, &next->window))
 			return -ENOMEM;
+	} else if (m->ahead.is_open) {
+		swap(next->window, m->ahead);
 	} else {
-		adelie_open_window(&next->window, m->ptes);
-		address = next->window.address;
+		return open_for_next(m, &m->ahead) ?: -EAGAIN;
 	}
 
 	/* Gates that are copies of thunks work at any address, so each page is written once. */
 	if (adelie_stays_near() || m->moves < ARRAY_SIZE(m->generations))
-		adelie_write_gates(m, next->gates, address + m->size);
+		adelie_write_gates(m, next->gates, next->window.address + m->size);
 
-	publish(m, adelie_unprotect(m->keys), address);
+	publish(m, adelie_unprotect(m->keys), next->window.address);
 	adelie_protect();
+	m->moves++;
 
-	period = ktime_sub(next->born, last->born);
-	if (m->on_beat) {
-		m->period_ns = m->period_ns ? (7 * m->period_ns + period) / 8 : period;
-		m->late_moves += period > 2 * ms_to_ktime(period_ms);
-	}
-	m->on_beat = m->moves++;
+	adelie_close_window(&last->window);
+
+	/* If this fails, the next move tries again. */
+	if (adelie_opens_ahead())
+		open_for_next(m, &m->ahead);
 
 	return 0;
 }
 
-/* Unmaps the previous generation, which no CPU may still depend on. The caller flushes the TLBs. */
+/* Adds the last move to the module's figures, and returns whether it was late. */
+bool adelie_count_move(struct adelie_module *m, ktime_t period, ktime_t rest_ended)
+{
+	ktime_t now = current_of(m)->born, last = other_of(m)->born;
+	bool late = m->on_beat && now - max(last, rest_ended) > 2 * period;
+
+	if (m->on_beat && rest_ended < last)
+		m->period_ns = m->period_ns ? (7 * m->period_ns + now - last) / 8 : now - last;
+	m->late_moves += late;
+	m->on_beat = true;
+	return late;
+}
+
+void adelie_flush_generations(struct adelie_module *m)
+{
+	adelie_flush_window(&other_of(m)->window);
+	adelie_flush_window(&m->ahead);
+}
+
+void adelie_generations_are_flushed(struct adelie_module *m)
+{
+	adelie_window_is_flushed(&other_of(m)->window);
+	adelie_window_is_flushed(&m->ahead);
+}
+
+/* Gives up the address of the previous generation, to which no CPU may still return. */
 void adelie_retire(struct adelie_module *m)
 {
-	unmap(&m->generations[!(m->keys->token % 2)]);
+	WRITE_ONCE(other_of(m)->token, 0);
+	adelie_release_window(&other_of(m)->window);
 }
 
 void adelie_free_generations(struct adelie_module *m)
 {
-	unmap(&m->generations[0]);
-	unmap(&m->generations[1]);
+	for (int i = 0; i < ARRAY_SIZE(m->generations); i++) {
+		WRITE_ONCE(m->generations[i].token, 0);
+		adelie_close_window(&m->generations[i].window);
+	}
+	adelie_close_window(&m->ahead);
 	flush_tlb_all();
 
 	for (int i = 0; i < ARRAY_SIZE(m->generations); i++) {
@@ -198,6 +206,7 @@ void adelie_free_generations(struct adelie_module *m)
 		vfree(m->generations[i].gates);
 		m->generations[i].gates = NULL;
 	}
+	adelie_free_window(&m->ahead);
 	kvfree(m->ptes);
 	m->ptes = NULL;
 }

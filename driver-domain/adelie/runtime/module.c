@@ -159,12 +159,16 @@ int adelie_add_module(struct module *mod, const struct load_info *info, const ch
 
 	m->mod = mod;
 	INIT_LIST_HEAD(&m->moving);
-	err = adopt_code(m, info) ?: explain(m, why_fixed) ?: enlist(m);
+	err = adopt_code(m, info) ?: explain(m, why_fixed);
+	if (!err)
+		adelie_choose_calls(m, info);
+	if (!err && !m->why_fixed && m->size)
+		err = adelie_redirect_branches(m, info);
+	err = err ?: enlist(m);
 	if (err) {
+		kvfree(m->destinations);
 		kfree(m->why_fixed);
 		kfree(m);
-	} else if (!m->why_fixed && m->size) {
-		adelie_redirect_branches(m, info);
 	}
 
 	return err;
@@ -210,6 +214,7 @@ void adelie_remove_module(struct module *mod)
 		WRITE_ONCE(adelie_modules[m->index], NULL);
 	}
 
+	kvfree(m->destinations);
 	kfree(m->why_fixed);
 	kfree_rcu(m, rcu);
 	xenveil_report();

@@ -1,41 +1,29 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/*
- * The thread that moves all modules once in each period.
- *
- * It publishes the new generations and then interrupts each CPU. The interrupt
- * parks any module that it finds running, and resumes it in the new generation. So
- * calls need no reference count: an old generation can be unmapped as soon as each
- * CPU has taken an interrupt that was not ADELIE_PINNED.
- */
+/* The thread that runs a round once in each period, for as long as module code keeps running. */
 
 #include <linux/cpu.h>
 #include <linux/hrtimer.h>
 #include <linux/kthread.h>
 #include <linux/moduleparam.h>
-#include <linux/set_memory.h>
+#include <linux/suspend.h>
 #include <linux/xenveil.h>
 
 #include <uapi/linux/sched/types.h>
-
-#include <asm/tlbflush.h>
 
 #include "private.h"
 
 #define MAX_PERIOD_MS	(60 * 60 * MSEC_PER_SEC)
 
-/* While modules hold still, how often to see whether the stacks suffice. */
-#define RESTING_MS	250
+/* While modules are held still, how often to see whether the stacks suffice. */
+#define STILL_MS	250
 
-#define TRIES		8
+#define REPORT_MS	5000
 
 unsigned int adelie_period_ms = 20;
+ktime_t adelie_rest_ended;
 
-static LIST_HEAD(moving);
 static struct task_struct *mover;
-static bool plans_changed;
-
-/* The CPUs that may still depend on an old generation. */
-static struct cpumask lagging;
+static bool plans_changed, suspending;
 
 /* The page tables of a PV guest are not its own to write. */
 bool adelie_available(void)
@@ -43,57 +31,9 @@ bool adelie_available(void)
 	return !cpu_feature_enabled(X86_FEATURE_XENPV);
 }
 
-static void check_in(void *unused)
+void adelie_wake(void)
 {
-	if (this_cpu_read(adelie_pins))
-		return;
-
-	adelie_swap_stacks();
-	cpumask_clear_cpu(smp_processor_id(), &lagging);
-}
-
-static bool is_lagging(int cpu, void *unused)
-{
-	return cpumask_test_cpu(cpu, &lagging);
-}
-
-/* Returns false if a CPU is still pinned, as it may be for the length of a softirq. */
-static bool finish_round(void)
-{
-	struct adelie_module *m;
-
-	for (int i = 0; i < TRIES && cpumask_intersects(&lagging, cpu_online_mask); i++)
-		on_each_cpu_cond(is_lagging, check_in, NULL, true);
-	if (cpumask_intersects(&lagging, cpu_online_mask))
-		return false;
-
-	cpumask_clear(&lagging);
-	list_for_each_entry(m, &moving, moving)
-		adelie_retire(m);
-	adelie_retire_stacks();
-	flush_tlb_all();
-	return true;
-}
-
-static void run_round(bool move_code)
-{
-	struct adelie_module *m;
-
-	lockdep_assert_held(&adelie_lock);
-	if (!cpumask_empty(&lagging) && !finish_round())
-		return;
-
-	/* The stacks come before the code, since allocating them may have to wait for memory. */
-	adelie_offer_stacks();
-
-	list_for_each_entry(m, &moving, moving)
-		if (move_code && adelie_move(m, adelie_period_ms))
-			pr_warn_ratelimited("no room to move %s\n", m->mod->name);
-
-	/* A CPU must see the new tokens by the time that it finds itself in the list. */
-	smp_mb();
-	cpumask_copy(&lagging, cpu_online_mask);
-	finish_round();
+	adelie_note_use();
 }
 
 /*
@@ -107,49 +47,94 @@ static void sleep_until(ktime_t deadline, ktime_t step)
 
 	set_current_state(TASK_IDLE);
 	if (!READ_ONCE(plans_changed))
-		schedule_hrtimeout_range(list_empty(&moving) ? NULL : &earliest, slack,
-					 HRTIMER_MODE_ABS);
+		schedule_hrtimeout_range(&earliest, slack, HRTIMER_MODE_ABS);
 	__set_current_state(TASK_RUNNING);
 }
 
+/* Call this only ahead of a round, so that xenstore's answers wake no guest that is at rest. */
+static void report_now_and_then(void)
+{
+	static ktime_t last;
+
+	if (ktime_ms_delta(ktime_get(), last) >= REPORT_MS) {
+		last = ktime_get();
+		xenveil_report();
+	}
+}
+
+/* Returns false if another round has to follow even if no module code runs. */
+static bool run_round(void)
+{
+	bool done = true;
+
+	/* A CPU that is coming up may call a module, and takes no interrupt yet. */
+	if (!cpus_read_trylock())
+		return false;
+
+	scoped_guard(adelie)
+		if (adelie_period_ms || adelie_round_is_due())
+			done = adelie_run_round(ms_to_ktime(adelie_period_ms), adelie_rest_ended);
+
+	cpus_read_unlock();
+	return done;
+}
+
+/*
+ * Ending a rest costs an interrupt, and a round that finds no use costs more. So the
+ * mover keeps its beat only while module code runs in one period after another. A
+ * lone call is followed by one round, and a run of calls by at most two.
+ */
 static int keep_moving(void *unused)
 {
-	ktime_t deadline = ktime_get();
+	ktime_t deadline = ktime_get(), step;
+	bool busy = false;
 
 	for (;;) {
-		unsigned int period = READ_ONCE(adelie_period_ms);
-		ktime_t step = ms_to_ktime(period ?: RESTING_MS);
+		bool in_a_row, used;
+
+		if (!busy)
+			WRITE_ONCE(adelie_rest_ended, adelie_wait_for_use());
+
+		step = ms_to_ktime(READ_ONCE(adelie_period_ms) ?: STILL_MS);
+		in_a_row = adelie_rest_ended < deadline + step;
+		if (READ_ONCE(adelie_period_ms))
+			report_now_and_then();
 
 		/* Even when the mover is late, it leaves other tasks half a period. */
 		deadline = max(deadline + step, ktime_get() + step / 2);
 		sleep_until(deadline, step);
 		if (xchg(&plans_changed, false)) {
 			deadline = ktime_get();
+			busy = true;
 			continue;
 		}
 
-		/* A CPU that is coming up may call a module, and takes no interrupt yet. */
-		if (!cpus_read_trylock())
-			continue;
-
-		rt_mutex_lock(&adelie_lock);
-		if (adelie_period_ms)
-			run_round(true);
-		else if (!cpumask_empty(&lagging) || adelie_stacks_ran_out())
-			run_round(false);
-		rt_mutex_unlock(&adelie_lock);
-		cpus_read_unlock();
+		used = adelie_forget_use();
+		busy = !run_round() || (used && in_a_row) || READ_ONCE(suspending);
 	}
 
 	return 0;
 }
 
-static void wake_mover(void)
+/*
+ * The interrupt that ends a rest would be lost on a CPU that is going down, or in a
+ * suspend. So the mover is woken beforehand, and does not rest until that is over.
+ */
+static int cpu_goes_down(unsigned int cpu)
 {
-	WRITE_ONCE(plans_changed, true);
-	if (mover)
-		wake_up_process(mover);
+	adelie_note_use();
+	return 0;
 }
+
+static int power_notify(struct notifier_block *block, unsigned long event, void *unused)
+{
+	WRITE_ONCE(suspending, event == PM_SUSPEND_PREPARE || event == PM_HIBERNATION_PREPARE ||
+			       event == PM_RESTORE_PREPARE);
+	adelie_note_use();
+	return NOTIFY_DONE;
+}
+
+static struct notifier_block power_block = { .notifier_call = power_notify };
 
 /*
  * Only SCHED_DEADLINE outranks every real-time process. The mover reserves its
@@ -173,48 +158,21 @@ static int __init create_mover(void)
 		return 0;
 
 	task = kthread_create(keep_moving, NULL, "adelie");
-	err = PTR_ERR_OR_ZERO(task) ?: sched_setattr_nocheck(task, &policy);
-	if (err)
+	err = PTR_ERR_OR_ZERO(task) ?: sched_setattr_nocheck(task, &policy) ?:
+	      register_pm_notifier(&power_block) ?:
+	      cpuhp_setup_state_nocalls(CPUHP_AP_ONLINE_DYN, "adelie:online", NULL, cpu_goes_down);
+	if (err < 0)
 		panic("Adelie: cannot start the thread that moves modules (%d)", err);
 
+	adelie_forget_use();
 	mover = task;
 	wake_up_process(mover);
 	return 0;
 }
 core_initcall(create_mover);
 
-/* Moves a module away from its home for the first time. None of its code may have run yet. */
-int adelie_start_moving(struct adelie_module *m)
-{
-	int err;
-
-	guard(adelie)();
-	err = adelie_create_arena() ?: adelie_prepare_generations(m) ?:
-	      adelie_move(m, adelie_period_ms) ?: set_memory_nx(m->home, m->size / PAGE_SIZE);
-	if (err)
-		return err;
-
-	/* No CPU has run the code at its home, so that generation can be retired at once. */
-	adelie_retire(m);
-	list_add_tail(&m->moving, &moving);
-	if (list_is_singular(&moving)) {
-		run_round(false);
-		wake_mover();
-	}
-	return 0;
-}
-
-void adelie_stop_moving(struct adelie_module *m)
-{
-	lockdep_assert_held(&adelie_lock);
-	list_del_init(&m->moving);
-	if (m->ptes)
-		adelie_free_generations(m);
-}
-
 static int set_period(const char *text, const struct kernel_param *parameter)
 {
-	struct adelie_module *m;
 	int err;
 
 	/* The lock waits for a round in progress, so nothing moves after a write of 0 returns. */
@@ -226,11 +184,12 @@ static int set_period(const char *text, const struct kernel_param *parameter)
 		return err;
 	}
 
-	list_for_each_entry(m, &moving, moving) {
-		m->period_ns = 0;
-		m->on_beat = false;
+	adelie_restart_beat();
+	if (mover) {
+		WRITE_ONCE(plans_changed, true);
+		adelie_note_use();
+		wake_up_process(mover);
 	}
-	wake_mover();
 	xenveil_report();
 	return 0;
 }

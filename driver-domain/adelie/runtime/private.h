@@ -5,10 +5,14 @@
  *
  *   module.c status.c		loading and unloading; /proc/adelie
  *   mover.c			the thread that decides when modules move
+ *   round.c			one move of all modules
  *   generation.c entry.S	one move of one module; calls into and out of it
- *   gates.c stacks.c frames.c	return thunks; random stacks; calls in progress
- *   unwind.c			from a moved or encrypted address to its home
- *   arena.c			random addresses and their page tables
+ *   gates.c frames.c		thunks and direct jumps; calls in progress
+ *   pins.c land.S		the CPUs that may return into an old generation
+ *   stacks.c unwind.c		random stacks; from a moved address to its home
+ *   window.c			the life of a random address
+ *   arena.c near.c		its page tables, far from the kernel or near it
+ *   tlb.c use.c		flushing one address; noticing that module code runs
  *   state.c sections.h		shared variables; a module's ELF sections
  */
 
@@ -16,6 +20,8 @@
 #define _ADELIE_PRIVATE_H
 
 #include <asm/adelie-abi.h>
+
+#define MAX_MODULES		2048
 
 /* The offsets of the fields of struct adelie_stack_top, for entry.S. */
 #define STACK_TOP_NEXT		8
@@ -41,8 +47,6 @@
 #include <linux/module.h>
 #include <linux/rtmutex.h>
 
-#define MAX_MODULES		2048
-
 /*
  * A token names a generation without revealing its address. Bit 0 says which of the
  * module's two generations it is, the next bits say which module, and the rest is
@@ -61,21 +65,27 @@ struct adelie_keys {
 	unsigned long secret;		/* a generation's key is its token XOR this */
 } __aligned(ADELIE_KEYS_SIZE);
 
-/* Page tables that put some frames at a random address of the arena. */
+/* window.c explains this. */
 struct adelie_window {
-	unsigned long address;		/* 0 while it is closed */
+	unsigned long address;		/* 0 once it is released */
 	unsigned int nr_pages;
-	pmd_t *pmds;
+	bool near, is_open;
+
+	/* What TLBs may still hold of the address's former mapping. */
+	bool tables_cached;
+	unsigned long *cached;		/* a bit for each page */
+
+	pmd_t *pmds;			/* a far window's own tables */
 	pte_t *ptes;
+	struct vm_struct *area;		/* a near window's reservation */
 };
 
-enum adelie_gate { RETURN_GATE, JUMP_GATE, NR_GATES };
+enum adelie_gate { RETURN_GATE, JUMP_GATE, BRIEF_GATE, NR_GATES };
 
 struct adelie_generation {
 	struct adelie_window window;
-	struct vm_struct *near_area;	/* replaces the window if adelie_stays_near() */
 	void *gates;			/* read-only */
-	unsigned long token;		/* 0 unless it is live */
+	unsigned long token;		/* 0 once it is retired */
 	ktime_t born;
 };
 
@@ -91,8 +101,11 @@ struct adelie_module {
 	const struct adelie_keys *keys;
 	unsigned long home, size;
 	void *gate_targets[NR_GATES];
-	pte_t *ptes;			/* map its code, and then the page of gates */
+	s32 *destinations;		/* of its direct gates */
+	unsigned int nr_destinations, gate_pages;
+	pte_t *ptes;			/* map its code, and then its gates */
 	struct adelie_generation generations[2];
+	struct adelie_window ahead;	/* see adelie_opens_ahead() */
 	u64 moves, late_moves, period_ns;
 	bool on_beat;			/* the period has not changed since the last move */
 
@@ -124,8 +137,16 @@ struct adelie_pool {
 
 DECLARE_PER_CPU(struct adelie_pool, adelie_pool);
 
-/* How many traps on this CPU are ADELIE_PINNED and have not returned yet. */
+/* How many pinned traps and nested calls on this CPU have not returned yet. */
 DECLARE_PER_CPU(unsigned int, adelie_pins);
+
+/* The brief call on this CPU that will return to adelie_land(). */
+struct adelie_detached {
+	unsigned long return_address;	/* encrypted, or 0 if there is no such call */
+	unsigned long token;
+};
+
+DECLARE_PER_CPU(struct adelie_detached, adelie_detached);
 
 /* Entry 0 stays empty. Readers have preemption off, or hold adelie_lock. */
 extern struct adelie_module *adelie_modules[MAX_MODULES];
@@ -167,38 +188,75 @@ static __always_inline unsigned long address_of(const struct adelie_module *m, u
 	return m->home + READ_ONCE(m->keys->shift[token % 2]);
 }
 
+static __always_inline unsigned long generation_size(const struct adelie_module *m)
+{
+	return m->size + m->gate_pages * PAGE_SIZE;
+}
+
 /* arena.c */
 int adelie_create_arena(void);
 u64 adelie_arena_places(void);
-int adelie_init_window(struct adelie_window *window, unsigned int nr_pages);
-void adelie_free_window(struct adelie_window *window);
-void adelie_open_window(struct adelie_window *window, const pte_t *ptes);
+int adelie_init_far(struct adelie_window *window);
+void adelie_free_far(struct adelie_window *window);
+void adelie_open_far(struct adelie_window *window, const pte_t *ptes);
 bool adelie_page_is_dirty(const struct adelie_window *window, unsigned int page);
-void adelie_close_window(struct adelie_window *window);
+void adelie_close_far(struct adelie_window *window);
+void adelie_flush_far_tables(const struct adelie_window *window);
+void adelie_release_far(struct adelie_window *window);
 void *adelie_unprotect(const void *read_only);
 void adelie_protect(void);
 
-/* entry.S, and what it calls */
+/* entry.S and land.S, and what they call */
+void adelie_land(void);
 extern const char adelie_enter_end[];
 void adelie_rekey_call(unsigned long *token, unsigned long bp);
 unsigned long adelie_decrypt(unsigned long value, unsigned long token, unsigned long fallback);
 
+static __always_inline bool in_adelie_enter(unsigned long address)
+{
+	return address >= (unsigned long)adelie_enter && address < (unsigned long)adelie_enter_end;
+}
+
 /* gates.c */
 bool adelie_stays_near(void);
-void adelie_redirect_branches(struct adelie_module *m, const struct load_info *info);
-void adelie_write_gates(const struct adelie_module *m, const void *page, unsigned long address);
+void adelie_choose_calls(struct adelie_module *m, const struct load_info *info);
+int adelie_redirect_branches(struct adelie_module *m, const struct load_info *info);
+void adelie_write_gates(const struct adelie_module *m, const void *pages, unsigned long address);
 
 /* generation.c */
 void adelie_start_at_home(struct adelie_module *m);
+bool adelie_opens_ahead(void);
 int adelie_prepare_generations(struct adelie_module *m);
 void adelie_free_generations(struct adelie_module *m);
 u64 adelie_places(void);
-int adelie_move(struct adelie_module *m, unsigned int period_ms);
+int adelie_move(struct adelie_module *m);
+bool adelie_count_move(struct adelie_module *m, ktime_t period, ktime_t rest_ended);
+void adelie_flush_generations(struct adelie_module *m);
+void adelie_generations_are_flushed(struct adelie_module *m);
 void adelie_retire(struct adelie_module *m);
 
 /* mover.c */
 extern unsigned int adelie_period_ms;
+extern ktime_t adelie_rest_ended;
 bool adelie_available(void);
+
+/* near.c */
+u64 adelie_near_places(void);
+int adelie_prepare_near(void);
+int adelie_open_near(struct adelie_window *window, const pte_t *ptes);
+void adelie_close_near(struct adelie_window *window);
+void adelie_release_near(struct adelie_window *window);
+
+/* pins.c */
+extern struct cpumask adelie_lagging;
+void adelie_pin(struct pt_regs *regs);
+void adelie_unpin(void);
+void adelie_check_in(void);
+
+/* round.c */
+bool adelie_run_round(ktime_t period, ktime_t rest_ended);
+bool adelie_round_is_due(void);
+void adelie_restart_beat(void);
 int adelie_start_moving(struct adelie_module *m);
 void adelie_stop_moving(struct adelie_module *m);
 
@@ -208,7 +266,28 @@ bool adelie_stacks_ran_out(void);
 void adelie_offer_stacks(void);
 void adelie_swap_stacks(void);
 void adelie_retire_stacks(void);
+void adelie_flush_stacks(void);
+void adelie_stacks_are_flushed(void);
 void adelie_count_stacks(unsigned int *stacks, unsigned long *misses);
+
+/* tlb.c */
+void adelie_flush_tables(unsigned long address);
+void adelie_flush_page(unsigned long address);
+
+/* use.c. The flag is set while no module code has run since the last round began. */
+extern unsigned long adelie_unused;
+void adelie_note_use(void);
+bool adelie_forget_use(void);
+ktime_t adelie_wait_for_use(void);
+
+/* window.c */
+int adelie_init_window(struct adelie_window *window, unsigned int nr_pages, bool near);
+int adelie_open_window(struct adelie_window *window, const pte_t *ptes);
+void adelie_close_window(struct adelie_window *window);
+void adelie_flush_window(const struct adelie_window *window);
+void adelie_window_is_flushed(struct adelie_window *window);
+void adelie_release_window(struct adelie_window *window);
+void adelie_free_window(struct adelie_window *window);
 
 #endif /* __ASSEMBLY__ */
 

@@ -52,9 +52,10 @@ DEFINE_PER_CPU(struct adelie_pool, adelie_pool);
 static DEFINE_PER_CPU(struct supply, supplies);
 
 /*
- * Spares are unmapped stacks that await reuse. Orphans are the stacks of tasks that
- * ended inside a module.
+ * A retired stack is unmapped at once, and becomes a spare when the next round has
+ * flushed it from the TLBs. Orphans are the stacks of tasks that ended inside a module.
  */
+static LLIST_HEAD(retired);
 static LLIST_HEAD(spares);
 static LLIST_HEAD(orphans);
 static unsigned int nr_stacks, nr_spares;
@@ -84,12 +85,12 @@ static struct adelie_stack *create(void)
 		return NULL;
 
 	nr_stacks++;
-	err = adelie_init_window(&stack->window, STACK_PAGES);
+	err = adelie_init_window(&stack->window, STACK_PAGES, false);
 	for (int i = 0; !err && i < STACK_PAGES; i++) {
 		struct page *page = alloc_page(GFP_KERNEL | __GFP_ZERO);
 
 		if (page)
-			stack->ptes[i] = pte_mkclean(mk_pte(page, PAGE_KERNEL));
+			stack->ptes[i] = pte_mkold(pte_mkclean(mk_pte(page, PAGE_KERNEL)));
 		else
 			err = -ENOMEM;
 	}
@@ -129,8 +130,26 @@ static void retire(struct adelie_stack *stack)
 {
 	adelie_hand_over_stack(top_of((void *)stack->window.address), 0);
 	adelie_close_window(&stack->window);
-	__llist_add(&stack->node, &spares);
-	nr_spares++;
+	__llist_add(&stack->node, &retired);
+}
+
+void adelie_flush_stacks(void)
+{
+	struct adelie_stack *stack;
+
+	llist_for_each_entry(stack, retired.first, node)
+		adelie_flush_window(&stack->window);
+}
+
+void adelie_stacks_are_flushed(void)
+{
+	struct adelie_stack *stack, *next;
+
+	llist_for_each_entry_safe(stack, next, __llist_del_all(&retired), node) {
+		adelie_release_window(&stack->window);
+		__llist_add(&stack->node, &spares);
+		nr_spares++;
+	}
 }
 
 /* Retires each stack on the list, and returns how many there were. */
@@ -189,10 +208,7 @@ static void offer(int cpu)
 	}
 }
 
-/*
- * Prepares a new pool for each CPU. The caller must have flushed the TLBs since
- * stacks were last retired, because their pages are reused.
- */
+/* Prepares a new pool for each CPU. */
 void adelie_offer_stacks(void)
 {
 	int cpu;
@@ -205,7 +221,7 @@ void adelie_offer_stacks(void)
 		destroy(take_spare());
 }
 
-/* Installs the pool that was offered. It runs on each CPU, in an interrupt that is not pinned. */
+/* Installs the pool that was offered. It runs on each CPU, when that checks in. */
 void adelie_swap_stacks(void)
 {
 	struct adelie_pool *pool = this_cpu_ptr(&adelie_pool);
@@ -222,7 +238,7 @@ void adelie_swap_stacks(void)
 	supply->offered = NULL;
 }
 
-/* The caller flushes the TLBs. */
+/* No CPU may be lagging. */
 void adelie_retire_stacks(void)
 {
 	struct adelie_stack *stack, *next;

@@ -10,6 +10,9 @@ DEFINE_RT_MUTEX(adelie_lock);
 struct adelie_module *adelie_modules[MAX_MODULES];
 unsigned int adelie_modules_end = 1;
 
+DEFINE_PER_CPU(unsigned int, adelie_pins);
+DEFINE_PER_CPU(struct adelie_detached, adelie_detached);
+
 /*
  * Every module gets stubs that use this variable and the functions of entry.S,
  * whatever its licence. So, like the retpolines, these exports are not GPL-only.

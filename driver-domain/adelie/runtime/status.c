@@ -39,28 +39,26 @@ static void describe_module(struct seq_buf *text, const struct adelie_module *m)
 		}
 	}
 
+	/* An address ages only while its code is in use. */
+	oldest = READ_ONCE(adelie_unused) && live < 2 ? now :
+		 clamp(READ_ONCE(adelie_rest_ended), oldest, now);
+
 	seq_buf_printf(text, "%s moves=%llu period_us=%llu generations=%u oldest_us=%lld late_moves=%llu\n",
 		       m->mod->name, m->moves, m->period_ns / NSEC_PER_USEC, live,
 		       ktime_us_delta(now, oldest), m->late_moves);
 }
 
-unsigned int adelie_describe(struct seq_buf *text, unsigned int *next)
+void adelie_describe(struct seq_buf *text, unsigned int *next)
 {
-	unsigned int modules = 0;
-
 	guard(adelie)();
 	for (; *next < adelie_modules_end && seq_buf_buffer_left(text) >= LINE_SIZE; ++*next) {
 		const struct adelie_module *m = adelie_modules[*next];
 
-		if (!*next) {
+		if (!*next)
 			describe_stacks(text);
-		} else if (m && (m->why_fixed || m->size)) {
+		else if (m && (m->why_fixed || m->size))
 			describe_module(text, m);
-			modules++;
-		}
 	}
-
-	return modules;
 }
 
 static int show(struct seq_file *file, void *unused)

@@ -12,9 +12,10 @@
 
 /*
  * If *@address is in a live generation, replaces it with its home address and
- * returns the generation's token. Otherwise returns 0.
+ * returns the generation's token. Otherwise returns 0. Gates have no home, so if
+ * they count, they become the addresses that follow the module's moving code.
  */
-static unsigned long bring_home(unsigned long *address)
+static unsigned long bring_home(unsigned long *address, bool with_gates)
 {
 	const struct adelie_module *m;
 
@@ -22,10 +23,12 @@ static unsigned long bring_home(unsigned long *address)
 		return 0;
 
 	for_each_adelie_module(m) {
+		unsigned long size = with_gates ? generation_size(m) : m->size;
+
 		for (int i = 0; i < ARRAY_SIZE(m->generations); i++) {
 			unsigned long token = READ_ONCE(m->generations[i].token);
 
-			if (token && *address - address_of(m, token) < m->size) {
+			if (token && *address - address_of(m, token) < size) {
 				*address += m->home - address_of(m, token);
 				return token;
 			}
@@ -38,7 +41,7 @@ static unsigned long bring_home(unsigned long *address)
 unsigned long adelie_home_of(unsigned long address)
 {
 	guard(preempt_notrace)();
-	bring_home(&address);
+	bring_home(&address, true);
 	return address;
 }
 
@@ -83,7 +86,7 @@ void adelie_unwind(struct unwind_state *state)
 		if (!adelie_stack_of(state->regs) && user_mode(state->regs))
 			return;
 
-		token = bring_home(&state->ip);
+		token = bring_home(&state->ip, false);
 		if (!token && state->full_regs)
 			adelie_read_stack(&state->regs->r15, &token);
 		state->adelie_token = token;
@@ -97,11 +100,16 @@ void adelie_unwind(struct unwind_state *state)
 		if (!home && adelie_read_stack((unsigned long *)state->sp - 2, &token))
 			home = adelie_decrypt(state->ip, state->adelie_token = token, 0);
 		state->ip = home ?: state->ip;
-	} else if (state->ip < __START_KERNEL_map || this_cpu_read(adelie_running)) {
+	} else if (state->ip == (unsigned long)adelie_land && state->task == current) {
+		state->adelie_token = this_cpu_read(adelie_detached.token);
+		state->ip = adelie_decrypt(this_cpu_read(adelie_detached.return_address),
+					   state->adelie_token, state->ip);
+	} else if (state->ip < __START_KERNEL_map || this_cpu_read(adelie_running) ||
+		   this_cpu_read(adelie_pins)) {
 		/*
-		 * A trap that parks nothing, such as an NMI, may find a return address
-		 * that is not encrypted yet.
+		 * The return address of a brief call is not encrypted, and a trap that
+		 * parks nothing, such as an NMI, may find one that is not encrypted yet.
 		 */
-		state->adelie_token = bring_home(&state->ip) ?: state->adelie_token;
+		state->adelie_token = bring_home(&state->ip, false) ?: state->adelie_token;
 	}
 }

@@ -8,6 +8,12 @@
 
 struct execmem_info;
 
+/*
+ * A flag for a vm area in the module range, from the bits that are left to the
+ * architecture. Its dummies stay, and its owner replaces and flushes them.
+ */
+#define VM_OVER_DUMMIES	0x00100000
+
 #ifdef CONFIG_XENVEIL_FLARE
 
 /* Set before the kernel has page tables of its own, and never changes. */
@@ -39,6 +45,9 @@ unsigned long flare_code_end(void);
 int flare_make_way(unsigned long start, unsigned long size);
 void flare_unmapped(unsigned long start, unsigned long end);
 
+/* Call this before the first use of VM_OVER_DUMMIES. Later calls do nothing. */
+int flare_unshare_code_tables(void);
+
 /* Updates the dummies after the page at @address has changed its attributes or its size. */
 void flare_follow(unsigned long address);
 
@@ -67,6 +76,7 @@ static inline void flare_clone_pgd(void *pgd) {}
 static inline bool flare_is_dummy(unsigned long entry) { return false; }
 static inline int flare_make_way(unsigned long start, unsigned long size) { return 0; }
 static inline void flare_unmapped(unsigned long start, unsigned long end) {}
+static inline int flare_unshare_code_tables(void) { return 0; }
 static inline void flare_follow(unsigned long address) {}
 static inline int flare_grow_direct_map(unsigned long end_pfn) { return 0; }
 static inline int flare_grow_vmemmap(unsigned long end_pfn) { return 0; }

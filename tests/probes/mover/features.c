@@ -7,7 +7,6 @@
 #include <linux/static_call.h>
 #include <linux/timer.h>
 #include <linux/uaccess.h>
-#include <linux/user_namespace.h>
 
 #include "mover.h"
 
@@ -149,10 +148,9 @@ void probe_calls(struct seq_file *out, unsigned long unused)
 		   chosen, this_cpu_read(per_cpu_word), "on", "the", "stack");
 }
 
-/* Takes both the fast and the slow path of each call for which the stubs have a shortcut. */
+/* Takes both the fast and the slow path of a brief call, and of the shortcut for rescheduling. */
 void probe_shortcuts(struct seq_file *out, unsigned long unused)
 {
-	static struct user_namespace empty;
 	int depth, scheduled = 0;
 
 	rcu_read_lock();
@@ -171,6 +169,5 @@ void probe_shortcuts(struct seq_file *out, unsigned long unused)
 	set_preempt_need_resched();
 	scheduled += cond_resched();
 
-	seq_printf(out, " %d %d %d", from_kuid(&init_user_ns, KUIDT_INIT(5)),
-		   from_kuid(&empty, KUIDT_INIT(5)), scheduled);
+	seq_printf(out, " %d", scheduled);
 }

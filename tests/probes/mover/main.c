@@ -18,7 +18,7 @@ static const struct {
 } probes[] = {
 	ROW(where), ROW(mapping), ROW(sample), ROW(sleep), ROW(scan), ROW(wake), ROW(spin), ROW(hold),
 	ROW(die), ROW(leak), ROW(fixups), ROW(warn), ROW(trace), ROW(label), ROW(calls),
-	ROW(shortcuts), ROW(stain),
+	ROW(shortcuts), ROW(stain), ROW(brief), ROW(stay), ROW(oops), ROW(long), ROW(stale),
 };
 
 #define ANSWER_SIZE	(256 * 1024)

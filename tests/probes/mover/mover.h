@@ -8,7 +8,8 @@ typedef void probe_fn(struct seq_file *out, unsigned long argument);
 
 /* places.c */
 probe_fn probe_where, probe_mapping, probe_sample, probe_leak, probe_sleep, probe_scan, probe_wake;
-probe_fn probe_die, probe_spin, probe_hold, probe_stain;
+probe_fn probe_die, probe_spin, probe_hold, probe_brief, probe_stay, probe_oops, probe_stain;
+probe_fn probe_long, probe_stale;
 
 /* features.c */
 probe_fn probe_fixups, probe_warn, probe_trace, probe_label, probe_calls, probe_shortcuts;

@@ -5,6 +5,9 @@
 #include <linux/delay.h>
 #include <linux/kthread.h>
 #include <linux/module.h>
+#include <linux/sizes.h>
+#include <linux/uaccess.h>
+#include <linux/vmalloc.h>
 
 #include "mover.h"
 
@@ -69,11 +72,10 @@ void probe_sample(struct seq_file *out, unsigned long count)
 /* Prints a word of the code as read where it is running, and a word as read where it was loaded. */
 void probe_leak(struct seq_file *out, unsigned long unused)
 {
-	unsigned long flags, real, home = _THIS_IP_;
+	unsigned long real, home = _THIS_IP_;
 
-	local_irq_save(flags);
-	real = READ_ONCE(*(unsigned long *)(real_ip() & -8));
-	local_irq_restore(flags);
+	while (get_kernel_nofault(real, (unsigned long *)(real_ip() & -8)))
+		;
 	seq_printf(out, "%lx %lx", real, READ_ONCE(*(unsigned long *)(home & -8)));
 }
 
@@ -189,10 +191,7 @@ void probe_spin(struct seq_file *out, unsigned long wanted)
 	seq_printf(out, "%lx %lx", places, wrong);
 }
 
-/*
- * Spins with interrupts off, so that no move can carry this call along. Prints the address of the
- * code before and after.
- */
+/* Spins with interrupts off. Prints the address of the code before and after. */
 void probe_hold(struct seq_file *out, unsigned long milliseconds)
 {
 	unsigned long before, after;
@@ -205,6 +204,112 @@ void probe_hold(struct seq_file *out, unsigned long milliseconds)
 	local_irq_enable();
 
 	seq_printf(out, "%lx %lx", before, after);
+}
+
+/*
+ * Spends nearly all of its time in brief calls, until the code has been in @wanted places, or for
+ * 2 min. Prints the number of places, and of wrong results.
+ */
+void probe_brief(struct seq_file *out, unsigned long wanted)
+{
+	unsigned long end = jiffies + 120 * HZ, last = 0, places = 0, wrong = 0;
+	static DEFINE_SPINLOCK(lock);
+	u8 *buffer = vmalloc(SZ_64K);
+
+	for (u8 fill = 0; buffer && places < wanted && time_before(jiffies, end); fill++) {
+		unsigned long now = real_text();
+
+		memset(buffer, fill, SZ_64K);
+		scoped_guard(spinlock, &lock)
+			wrong += !!memchr_inv(buffer, fill, SZ_64K);
+		places += now != last;
+		last = now;
+		cond_resched();
+	}
+
+	vfree(buffer);
+	seq_printf(out, "%lx %lx", places, wrong);
+}
+
+static unsigned long places_seen;
+
+static void count_places(struct timer_list *timer)
+{
+	static unsigned long last;
+	unsigned long now = real_text();
+
+	WRITE_ONCE(places_seen, places_seen + (now != last));
+	last = now;
+	mod_timer(timer, jiffies + 1);
+}
+
+/*
+ * Repeats one brief call that reads 64 MiB, until a timer has seen the code in @wanted places
+ * during that call, or for 1 min. Prints whether it has.
+ */
+void probe_long(struct seq_file *out, unsigned long wanted)
+{
+	unsigned long count = SZ_64M / PAGE_SIZE, end = jiffies + 60 * HZ, seen = 0;
+	struct page **pages = kvmalloc_array(count, sizeof(*pages), GFP_KERNEL);
+	struct timer_list timer;
+	void *zeroes;
+
+	for (unsigned long i = 0; pages && i < count; i++)
+		pages[i] = ZERO_PAGE(0);
+	zeroes = pages ? vmap(pages, count, VM_MAP, PAGE_KERNEL_RO) : NULL;
+
+	timer_setup_on_stack(&timer, count_places, 0);
+	mod_timer(&timer, jiffies);
+	while (zeroes && seen < wanted && time_before(jiffies, end)) {
+		unsigned long before = READ_ONCE(places_seen);
+
+		seen = memchr_inv(zeroes, 0, SZ_64M) ? 0 : READ_ONCE(places_seen) - before;
+		cond_resched();
+	}
+
+	timer_shutdown_sync(&timer);
+	vunmap(zeroes);
+	kvfree(pages);
+	seq_printf(out, "%x", seen >= wanted);
+}
+
+/* Keeps reading the code at one address without yielding. Prints whether it went away in time. */
+void probe_stale(struct seq_file *out, unsigned long milliseconds)
+{
+	unsigned long end = jiffies + msecs_to_jiffies(milliseconds), home = _THIS_IP_, word;
+	const unsigned long *text = THIS_MODULE->mem[MOD_TEXT].base;
+	unsigned long index = (home - (unsigned long)text) / sizeof(*text);
+	unsigned long *old = (unsigned long *)real_text() + index;
+	bool gone = false;
+
+	while (!gone && time_before(jiffies, end))
+		gone = get_kernel_nofault(word, old) || word != text[index];
+	seq_printf(out, "%x", gone);
+}
+
+/* Keeps the module in use, and prints the longest time in microseconds for which it stayed put. */
+void probe_stay(struct seq_file *out, unsigned long milliseconds)
+{
+	ktime_t start = ktime_get(), arrived = start, now = start, longest = 0;
+
+	for (unsigned long last = real_text(); ktime_ms_delta(now, start) < milliseconds;) {
+		unsigned long text = real_text();
+
+		now = ktime_get();
+		longest = max(longest, now - arrived);
+		if (text != last)
+			arrived = now;
+		last = text;
+		cond_resched();
+	}
+
+	seq_printf(out, "%llx", ktime_to_us(longest));
+}
+
+/* Makes the kernel fault in a brief call, which ends this task. */
+void probe_oops(struct seq_file *out, unsigned long address)
+{
+	seq_printf(out, "%zx", strlen((const char *)address));
 }
 
 /* Prints how many marks an earlier call has left on the unused stack, and leaves new ones. */
