@@ -1,79 +1,56 @@
 # SPDX-License-Identifier: MIT
 """What moving costs, beside the same drivers built the ordinary way."""
 
-import json
-import socket
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 from support import BUILD, TOP, rings
 from support.moving import DEVICE_DRIVERS, PROBES, SET_UP_DEVICES, moves, set_period, with_devices
-from xenveil_lab import Guest, Host, Kernel, Machine, PlainGuest, make_initrd
+from xenveil_lab import Host, Kernel, Machine, PlainGuest, make_initrd
 from xenveil_lab.agent import Agent
 from xenveil_lab.common import progress
 
-ROUNDS = 3
-MIB, RING_MIB = 32, 8
+from . import pace
+from .meter import SLOWDOWN, Meter, marked_work, qemu_options
+from .spread import change
+
+# Each process starts with a round that warms up. The spread is that between the processes.
+PROCESSES, ROUNDS = 5, 2
 FIVE_MODULES = ("e1000e", "nvme", "xhci-hcd", "fuse", "ext4")
-# Both emulators run a billion instructions a second, but the figures assume a CPU that runs two billion, so each period
-# is doubled.
-PERIODS = {"20 ms": 40, "5 ms": 10}
+PERIODS = {"20 ms": 20 * SLOWDOWN, "5 ms": 5 * SLOWDOWN}
 ORDINARY = "ordinary"
 
+
+class Workload(NamedTuple):
+    # This command takes the bytes of a round, and the number of rounds.
+    command: str
+    mib: int
+
+
 _FAR = "nsenter -t $(cat /run/far) -n"
-_SEND = f"-e dd if=/dev/zero bs=64k count={MIB * 16} status=none"
-_SINK = "-e dd of=/dev/null bs=64k status=none"
-
-
-def _store(path: str, mib: int, direct: bool) -> str:
-    write, read = ("oflag=direct", "iflag=direct") if direct else ("", "")
-    return (
-        f"dd if=/dev/zero of={path} bs=128k count={mib * 4} conv=fsync {write}; echo 1 >/proc/sys/vm/drop_caches;"
-        f" dd if={path} of=/dev/null bs=128k count={mib * 4} {read}"
-    )
-
-
-WORKLOADS = {
-    "e1000 to e1000e": f"{_FAR} nc -l -p 1 {_SINK} & usleep 10000; nc 192.0.2.2 1 {_SEND}; wait",
-    "e1000e to e1000": f"nc -l -p 1 {_SINK} & usleep 10000; {_FAR} nc 192.0.2.1 1 {_SEND}; wait",
-    "usb-storage on xhci": _store("/dev/sda", MIB, True),
-    "fuse": _store("/fused", MIB, False),
-    "ext4 on nvme": _store("/mnt/file", MIB, False),
-    "ext4 on nvme, direct": _store("/mnt/file", MIB, True),
-    "nvme": f"dd if=/dev/nvme0n1 of=/dev/null bs=128k count={MIB * 8} iflag=direct",
+DEVICE_WORKLOADS = {
+    "e1000 to e1000e": Workload("/marked-work send 192.0.2.2", 2),
+    "e1000e to e1000": Workload(f"{_FAR} /marked-work send 192.0.2.1", 2),
+    "usb-storage on xhci": Workload("/marked-work store /dev/sda direct", 8),
+    "fuse": Workload("/marked-work store /fused cached", 2),
+    "ext4 on nvme": Workload("/marked-work store /mnt/file cached", 8),
+    "ext4 on nvme, direct": Workload("/marked-work store /mnt/file direct", 8),
+    "nvme": Workload("/marked-work read /dev/nvme0n1", 16),
 }
+BACK_WORKLOADS = {"xen-netback to xen-netfront": Workload("/marked-work send 192.0.2.2", 2)}
+FRONT_WORKLOADS = {"xen-blkfront and xen-blkback": Workload("/marked-work store /dev/xvda direct", 4)}
 
-Table = dict[str, dict[str, float]]
+# Each process's instructions for a byte, by workload and setting.
+Table = dict[str, dict[str, list[float]]]
 
 
 def _ordinary(drivers: Iterable[Path]) -> list[Path]:
     return [BUILD / "ordinary-drivers" / path.name for path in drivers]
-
-
-def _counting(scratch: Path) -> tuple[str, ...]:
-    return "-icount", "shift=0", "-qmp", f"unix:{scratch}/qmp,server=on,wait=off"
-
-
-def _qemu_count(scratch: Path) -> int:
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(60)
-        connection.connect(str(scratch / "qmp"))
-        connection.sendall(b'{"execute": "qmp_capabilities"} {"execute": "query-replay"}')
-        answers = (json.loads(line).get("return", {}) for line in connection.makefile())
-        return int(next(answer["icount"] for answer in answers if "icount" in answer))
-
-
-def _least(count: Callable[[], int], work: Callable[[], object]) -> int:
-    costs = []
-    for _ in range(ROUNDS):
-        before = count()
-        work()
-        costs.append(count() - before)
-    return min(costs)
 
 
 def _settings(moving: bool, *guests: Agent) -> Iterator[str]:
@@ -83,39 +60,40 @@ def _settings(moving: bool, *guests: Agent) -> Iterator[str]:
         yield name
 
 
+def _measure(guest: Agent, meter: Meter, workloads: Mapping[str, Workload], setting: str, table: Table) -> None:
+    for name, (command, mib) in workloads.items():
+        guest.run(f"for _ in $(seq {PROCESSES}); do {command} {mib << 20} {1 + ROUNDS}; done")
+        costs = [each["instructions"] / (mib << 20) for each in meter.take()]
+        means = [fmean(costs[first : first + ROUNDS]) for first in range(1, len(costs), 1 + ROUNDS)]
+        table.setdefault(name, {})[setting] = means
+
+
 def _measure_devices(scratch: Path, moving: bool, table: Table) -> None:
-    drivers = Kernel().drivers(*DEVICE_DRIVERS)
+    drivers, meter = Kernel().drivers(*DEVICE_DRIVERS), Meter(scratch)
+    drivers = drivers if moving else _ordinary(drivers)
     with with_devices(
-        Kernel().folder / "vmlinuz", drivers if moving else _ordinary(drivers), scratch, "", _counting(scratch)
+        Kernel().folder / "vmlinuz", drivers, scratch, "", qemu_options(scratch), [marked_work()]
     ) as guest:
-        guest.run(SET_UP_DEVICES)
+        guest.run(f"{SET_UP_DEVICES}/marked-work sink; {_FAR} /marked-work sink")
         for setting in _settings(moving, guest):
-            for name, script in WORKLOADS.items():
-                cost = _least(partial(_qemu_count, scratch), partial(guest.run, script))
-                table.setdefault(name, {})[setting] = cost / (MIB << 20)
-
-
-def _xen_count(*guests: Guest) -> int:
-    return sum(map(int, guests[0].host.run(";".join(f"dom0-probe cpu-time {each.domid}" for each in guests)).split()))
+            _measure(guest, meter, DEVICE_WORKLOADS, setting, table)
 
 
 def _ring_files(scratch: Path, moving: bool) -> dict[str, Path]:
     (folder := scratch / f"moving{moving:d}").mkdir()
     back, front = (Kernel().drivers(*names) for names in (rings.BACK_DRIVERS, rings.FRONT_DRIVERS))
-    return rings.files(folder, *((back, front) if moving else map(_ordinary, (back, front))))
+    if not moving:
+        back, front = _ordinary(back), _ordinary(front)
+    return rings.files(folder, back, front, [marked_work()])
 
 
 def _measure_rings(host: Host, moving: bool, table: Table) -> None:
+    meter = Meter(host.scratch)
     with rings.pair(host, f"moving{moving:d}") as (front, back):
-        back.run(f"head -c {RING_MIB << 20} /dev/zero >/data")
-        front.run("umount /mnt")
-        workloads = {
-            "xen-netback to xen-netfront": partial(rings.send, back, front, "192.0.2.1", "dd of=/dev/null bs=64k"),
-            "xen-blkfront and xen-blkback": partial(front.run, _store("/dev/xvda", RING_MIB, True)),
-        }
+        front.run("umount /mnt; /marked-work sink")
         for setting in _settings(moving, front, back):
-            for name, work in workloads.items():
-                table.setdefault(name, {})[setting] = _least(partial(_xen_count, front, back), work) / (RING_MIB << 20)
+            _measure(back, meter, BACK_WORKLOADS, setting, table)
+            _measure(front, meter, FRONT_WORKLOADS, setting, table)
 
 
 class CallsAndMoves(NamedTuple):
@@ -127,22 +105,20 @@ class CallsAndMoves(NamedTuple):
 
 def _measure_calls_and_moves(scratch: Path) -> CallsAndMoves:
     """Loads FIVE_MODULES. The modules that they depend on move too, and count towards the cost of a move."""
-    files = [PROBES / name for name in ("guest-probe", "mover.ko", "unmoved.ko")]
-    initrd = make_initrd(scratch / "initrd", Kernel().drivers(*FIVE_MODULES), files)
-    with PlainGuest(Kernel().folder / "vmlinuz", initrd, options=_counting(scratch)) as guest:
-        idle = {}
-        for period in 0, 10:
+    files = [marked_work(), *(PROBES / name for name in ("guest-probe", "mover.ko", "unmoved.ko"))]
+    initrd, meter = make_initrd(scratch / "initrd", Kernel().drivers(*FIVE_MODULES), files), Meter(scratch)
+    with PlainGuest(Kernel().folder / "vmlinuz", initrd, options=qemu_options(scratch)) as guest:
+        modules, counts = len(moves(guest)), []
+        guest.run("sleep 10")
+        for period in 0, PERIODS["20 ms"]:
             set_period(guest, period)
-            before = moves(guest)
-            idle[period] = _least(partial(_qemu_count, scratch), partial(guest.run, "sleep 2"))
-        rounds = (moves(guest)["ext4"] - before["ext4"]) / ROUNDS
-
-        set_period(guest, PERIODS["20 ms"])
+            counts += pace.count(guest, meter, "call", "/dev/fuse", 1)
         ordinary, moving = (
             int(guest.run(f"insmod /{name}.ko; /guest-probe loop ioctl 2000; rmmod mover")) / 2000
             for name in ("unmoved", "mover")
         )
-    return CallsAndMoves(len(before), (idle[10] - idle[0]) / rounds, ordinary, moving)
+    still, moved = counts
+    return CallsAndMoves(modules, (moved["instructions"] - still["instructions"]) / moved["rounds"], ordinary, moving)
 
 
 @cache
@@ -151,28 +127,37 @@ def calls_and_moves() -> CallsAndMoves:
         return _measure_calls_and_moves(Path(scratch))
 
 
+def devices() -> Table:
+    progress("moving data on QEMU (about 2 min)")
+    table: Table = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for moving in False, True:
+            _measure_devices(Path(scratch), moving, table)
+    return table
+
+
+def xen_rings() -> Table:
+    progress("moving data over Xen's rings (about 2 min)")
+    table: Table = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        files = _ring_files(Path(scratch), False) | _ring_files(Path(scratch), True)
+        with Host(Machine("intel"), files) as host:
+            for moving in False, True:
+                _measure_rings(host, moving, table)
+    return table
+
+
+def report(table: Table) -> None:
+    print("\nInstructions for each byte, on emulators. ± is twice the standard error, in points.\n")
+    print(f"| | Ordinary | {' | '.join(PERIODS)} |\n|---|--:|--:|--:|")
+    for name, row in table.items():
+        changes = " | ".join(change(row[setting], row[ORDINARY]).percent() for setting in PERIODS)
+        print(f"| {name} | {fmean(row[ORDINARY]):.3f} | {changes} |")
+
+
 def main() -> None:
     subprocess.run([TOP / "scripts/build-ordinary-drivers"], check=True)
     modules, move, ordinary, moved = calls_and_moves()
     print(f"A move of {modules} modules: {move:,.0f} instructions.")
     print(f"A null ioctl: {moved:.0f} instructions against {ordinary:.0f}, {moved / ordinary - 1:+.1%}.")
-    table: Table = {}
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        progress("moving data on QEMU (about 3 min)")
-        for moving in False, True:
-            _measure_devices(scratch, moving, table)
-
-        progress("moving data over Xen's rings (about 4 min)")
-        files = (
-            _ring_files(scratch, False) | _ring_files(scratch, True) | {"/usr/bin/dom0-probe": PROBES / "dom0-probe"}
-        )
-        with Host(Machine("intel"), files) as host:
-            for moving in False, True:
-                _measure_rings(host, moving, table)
-
-    print("\nInstructions for each byte, on emulators.\n")
-    print(f"| | Ordinary | {' | '.join(PERIODS)} |\n|---|--:|--:|--:|")
-    for name, row in table.items():
-        changes = " | ".join(f"{row[setting] / row[ORDINARY] - 1:+.1%}" for setting in PERIODS)
-        print(f"| {name} | {row[ORDINARY]:.2f} | {changes} |")
+    report(devices() | xen_rings())

@@ -35,7 +35,7 @@ def _headlines() -> Iterator[Headline]:
     yield Headline("In-monitor KASLR", "Boot, against self-randomization", -0.22, base / boots[boot.PEER] - 1)
 
     yield Headline("KHide", "Size of the code", 0.27, _function_bytes(system.ALL) / _function_bytes(system.CONTROL) - 1)
-    yield Headline("KHide", "Web server; ours with all layers", 0.04, system.cost("Web server", system.ALL))
+    yield Headline("KHide", "Web server; ours with all layers", 0.04, system.cost("Web server"))
 
     neither, flare, lazarus = map(page_tables.instructions, ("Neither", "FLARE", "LAZARUS"))
     yield Headline("LAZARUS", "System calls, against no isolation", 0.47, lazarus["syscall"] / neither["syscall"] - 1)

@@ -44,7 +44,10 @@ FETCH = (
 
 
 class Desktop:
-    """Writes the three domains into a folder, which dom0 gets under the same name."""
+    """Writes the three domains into a folder, which dom0 gets under the same name.
+
+    args go on the command line of each domain's kernel.
+    """
 
     def __init__(
         self,
@@ -53,6 +56,7 @@ class Desktop:
         period_ms: int | None = None,
         kernel: str = "xenveil",
         size_kib: int = 1024,
+        args: str = "",
     ):
         self.folder, self._kernel = folder, Kernel(kernel)
         self.layers = [layer for layer in LAYERS if layer not in without]
@@ -61,6 +65,9 @@ class Desktop:
         options += ["--period", str(period_ms)] if period_ms else []
         for kind, device in DEVICES.items():
             tool(BUILD / "bin/xenveil", "driver-domain", kind, "-o", folder, *device, *options)
+            if args:
+                config = folder / f"{kind}.cfg"
+                config.write_text(config.read_text().replace('cmdline = "', f'cmdline = "{args} '))
 
         # The client copies these keys from the network domain, so that it has the same layers.
         lines = (line.partition(" = ") for line in (folder / "net.cfg").read_text().splitlines())

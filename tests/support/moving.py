@@ -81,7 +81,12 @@ def transfer(guest: Agent, name: str) -> str:
 
 
 def with_devices(
-    kernel: Path, drivers: Iterable[Path], scratch: Path, args: str = "", options: Iterable[str] = ()
+    kernel: Path,
+    drivers: Iterable[Path],
+    scratch: Path,
+    args: str = "",
+    options: Iterable[str] = (),
+    extras: Iterable[Path] = (),
 ) -> PlainGuest:
     """Returns a guest on QEMU alone, with NVMe and USB disks, and two NICs that are wired only to each other."""
     for name in "nvme", "usb":
@@ -95,5 +100,5 @@ def with_devices(
         *("-drive", f"file={folder}/usb.img,id=usb,if=none,format=raw,cache=unsafe"),
         *"-device nvme,drive=nvme,serial=1 -device qemu-xhci -device usb-storage,drive=usb".split(),
     ]
-    initrd = make_initrd(scratch / "initrd", drivers, [PROBES / "fuse-probe", PROBES / "guest-probe"])
+    initrd = make_initrd(scratch / "initrd", drivers, [PROBES / "fuse-probe", PROBES / "guest-probe", *extras])
     return PlainGuest(kernel, initrd, f"usb_storage.delay_use=0 {args}", 384, [*devices, *options])
