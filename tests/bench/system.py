@@ -44,10 +44,12 @@ SETTINGS = {
     DEBIAN: Setting("debian-6.12", LAYERS, pti=False),
 }
 
+# The page is read once, so that its new access time reaches the disk before the rounds.
 SET_UP_WORK = f"""
-mkdir /mnt/www; head -c {SIZE_KIB << 10} /dev/urandom >/mnt/www/page; sync; httpd -h /mnt/www
+mkdir /mnt/www; head -c {SIZE_KIB << 10} /dev/urandom >/mnt/www/page; httpd -h /mnt/www
 mkdir /tmp/t; cd /tmp/t; for name in $(seq {FILES}); do head -c {SIZE_KIB << 10} /dev/urandom >$name; done
 tar -cf /t.tar .
+sleep 1; cat /mnt/www/page >/dev/null; sync
 cat >/work <<END
 mkdir /mnt/t; tar -C /mnt/t -xf /t.tar; sync; echo 3 >/proc/sys/vm/drop_caches
 cat /mnt/t/* >/dev/null; rm -r /mnt/t; sync; echo done
@@ -98,7 +100,7 @@ def each_started(settings: Sequence[str], also_without: Sequence[str] = ()) -> I
 
 def _start(host: Host, name: str, desktop: Desktop) -> Guest:
     """Uses xl, which stock Xen has too."""
-    progress(f"measuring three domains: {name} (about 1 min)")
+    progress(f"measuring three domains: {name} (about 2 min)")
     app, pti = desktop.client(host), SETTINGS[name].pti
     for domain in DOMAINS[:-1]:
         host.run(

@@ -81,7 +81,8 @@ class Desktop:
         data = os.urandom(size_kib << 10)
         (folder / "file").write_bytes(data)
         self.checksum = f"{hashlib.md5(data).hexdigest()}  -"
-        tool("mke2fs", "-q", "-F", "-t", "ext4", "-b", "4096", folder / "disk", "64M")
+        # Otherwise ext4 would zero the inode tables some seconds after the mount, in the middle of a measurement.
+        tool("mke2fs", "-q", "-F", "-t", "ext4", "-b", "4096", "-E", "lazy_itable_init=0", folder / "disk", "64M")
 
     @property
     def files(self) -> dict[str, Path]:
