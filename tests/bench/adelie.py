@@ -17,10 +17,12 @@ from xenveil_lab.common import progress
 
 from . import pace
 from .meter import SLOWDOWN, Meter, marked_work, qemu_options
-from .spread import change
+from .spread import change, mean
 
 # Each process starts with a round that warms up. The spread is that between the processes.
 PROCESSES, ROUNDS = 5, 2
+# More processes run until a mean is this steady. The spread of a change between two such means is at most 0.8 points.
+STEADY, MAX_PROCESSES = 0.005, 50
 FIVE_MODULES = ("e1000e", "nvme", "xhci-hcd", "fuse", "ext4")
 PERIODS = {"20 ms": 20 * SLOWDOWN, "5 ms": 5 * SLOWDOWN}
 ORDINARY = "ordinary"
@@ -60,12 +62,19 @@ def _settings(moving: bool, *guests: Agent) -> Iterator[str]:
         yield name
 
 
+def _run_processes(guest: Agent, meter: Meter, workload: Workload) -> list[float]:
+    size = workload.mib << 20
+    guest.run(f"for _ in $(seq {PROCESSES}); do {workload.command} {size} {1 + ROUNDS}; done")
+    costs = [each["instructions"] / size for each in meter.take()]
+    return [fmean(costs[first : first + ROUNDS]) for first in range(1, len(costs), 1 + ROUNDS)]
+
+
 def _measure(guest: Agent, meter: Meter, workloads: Mapping[str, Workload], setting: str, table: Table) -> None:
-    for name, (command, mib) in workloads.items():
-        guest.run(f"for _ in $(seq {PROCESSES}); do {command} {mib << 20} {1 + ROUNDS}; done")
-        costs = [each["instructions"] / (mib << 20) for each in meter.take()]
-        means = [fmean(costs[first : first + ROUNDS]) for first in range(1, len(costs), 1 + ROUNDS)]
-        table.setdefault(name, {})[setting] = means
+    for name, workload in workloads.items():
+        costs = _run_processes(guest, meter, workload)
+        while mean(costs).spread > STEADY * fmean(costs) and len(costs) < MAX_PROCESSES:
+            costs += _run_processes(guest, meter, workload)
+        table.setdefault(name, {})[setting] = costs
 
 
 def _measure_devices(scratch: Path, moving: bool, table: Table) -> None:
@@ -74,7 +83,9 @@ def _measure_devices(scratch: Path, moving: bool, table: Table) -> None:
     with with_devices(
         Kernel().folder / "vmlinuz", drivers, scratch, "", qemu_options(scratch), [marked_work()]
     ) as guest:
-        guest.run(f"{SET_UP_DEVICES}/marked-work sink; {_FAR} /marked-work sink")
+        # QEMU translates a module again after each move, so they hold still while the boot's background work ends.
+        set_period(guest, 0)
+        guest.run(f"{SET_UP_DEVICES}/marked-work sink; {_FAR} /marked-work sink; sleep 30")
         for setting in _settings(moving, guest):
             _measure(guest, meter, DEVICE_WORKLOADS, setting, table)
 
@@ -128,7 +139,7 @@ def calls_and_moves() -> CallsAndMoves:
 
 
 def devices() -> Table:
-    progress("moving data on QEMU (about 2 min)")
+    progress("moving data on QEMU (about 3 min)")
     table: Table = {}
     with tempfile.TemporaryDirectory() as scratch:
         for moving in False, True:

@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from support import BUILD
-from support.desktop import DOMAINS
+from support.desktop import CLIENT, DOMAINS
 from xenveil_lab import Host, Kernel
 from xenveil_lab.common import tool
 from xenveil_lab.host import GUEST_CONSOLES
@@ -22,6 +22,7 @@ SHOWN = 60
 INSTRUCTIONS_A_SAMPLE = 499
 XEN = range(0xFFFF82D000000000, 0xFFFF82D100000000)
 IMAGE_START = 0xFFFFFFFF80000000
+LIST_MODULE_SYMBOLS = "grep -F ] /proc/kallsyms | grep -i ' t '"
 
 # Instructions in a round, by domain and function.
 Profile = Counter[tuple[str, str]]
@@ -42,14 +43,18 @@ class Symbols:
         return self._names[bisect.bisect(self._addresses, address) - 1]
 
 
+def _fetched(host: Host, name: str) -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        host.get(name, copy := Path(scratch, "copy"))
+        return copy.read_text(errors="replace")
+
+
 def _module_symbols(host: Host, domain: str) -> str:
     """A driver domain has no agent, but a shell on its console, which dom0 logs."""
     domid = int(host.run(f"xl domid {domain}"))
     host.ask_guest(domid, "built-in shell", " ", 600)
-    host.ask_guest(domid, "symbols-end", "grep ' [tT] .*]' /proc/kallsyms; echo symbols-''end", 600)
-    with tempfile.TemporaryDirectory() as scratch:
-        host.get(f"{GUEST_CONSOLES}/guest-{domain}.log", log := Path(scratch, "log"))
-        return log.read_text(errors="replace")
+    host.ask_guest(domid, "symbols-end", f"{LIST_MODULE_SYMBOLS}; echo symbols-''end", 600)
+    return _fetched(host, f"{GUEST_CONSOLES}/guest-{domain}.log")
 
 
 def _name(symbols: Symbols, address: int) -> str:
@@ -65,7 +70,10 @@ def measure(setting: str) -> dict[str, Profile]:
     for app in system.each_started([setting], also_without=["kaslr"]):
         host = app.host
         modules = [_module_symbols(host, domain) for domain in DOMAINS[:-1]]
-        modules.append(app.run("grep ' [tT] .*]' /proc/kallsyms"))
+        # ext4 has too many symbols for the console.
+        app.run(f"{LIST_MODULE_SYMBOLS} >/mnt/www/symbols; sync")
+        host.run(f"wget -q http://{CLIENT}/symbols")
+        modules.append(_fetched(host, "symbols"))
         core = (Kernel(system.SETTINGS[setting].kernel).folder / "System.map").read_text()
         guests = [Symbols(core + text) for text in modules]
         xen = Symbols(tool("nm", BUILD / "xen/boot/xen-syms").decode())
