@@ -8,6 +8,7 @@ from xenveil_lab import LabError
 from . import (
     adelie,
     boot,
+    cycles,
     diversity,
     events,
     firewall,
@@ -36,6 +37,7 @@ PARTS = {
         survival,
         page_tables,
         adelie,
+        cycles,
         events,
         hardening,
         system,
