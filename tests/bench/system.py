@@ -72,7 +72,8 @@ def build_kernel(setting: str) -> str:
     if setting != CONTROL:
         return SETTINGS[setting].kernel
     options = (f"# CONFIG_XENVEIL_{layer.upper()} is not set" for layer in LAYERS[1:])
-    return side_kernel(SETTINGS[setting].kernel, (TOP / "guest-linux/config").read_text(), *options).name
+    configs = ((TOP / "guest-linux" / name).read_text() for name in ("config", "hardening.config"))
+    return side_kernel(SETTINGS[setting].kernel, *configs, *options).name
 
 
 def _desktop(folder: Path, name: str, also_without: Sequence[str]) -> Desktop:

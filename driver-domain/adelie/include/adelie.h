@@ -29,6 +29,8 @@ enum adelie_trap {
 #ifdef CONFIG_XENVEIL_ADELIE
 
 #include <asm/adelie-abi.h>
+#include <asm/asm.h>
+#include <asm/page_types.h>
 #include <asm/ptrace.h>
 
 /*
@@ -110,7 +112,13 @@ bool adelie_stack_info(unsigned long *stack, struct stack_info *info);
 void adelie_release_stack(struct task_struct *dead);
 
 /* Returns the random stack that this task is on if @object is on it too, or else NULL. */
-void *adelie_stack_for(const void *object);
+static inline void *adelie_stack_for(const void *object)
+{
+	if (likely(((unsigned long)object ^ current_stack_pointer) >= THREAD_SIZE))
+		return NULL;
+
+	return adelie_stack_of(object);
+}
 
 /*
  * Returns @sp, unless that is on a random stack and @object is not. Then it returns

@@ -276,13 +276,6 @@ void adelie_count_stacks(unsigned int *stacks, unsigned long *misses)
 		*misses += READ_ONCE(per_cpu(adelie_pool, cpu).misses);
 }
 
-void *adelie_stack_for(const void *object)
-{
-	void *stack = adelie_stack_of(object);
-
-	return stack == adelie_stack_of((void *)current_stack_pointer) ? stack : NULL;
-}
-
 void *adelie_stack_pointer_for(const void *object, void *sp)
 {
 	void *stack = adelie_stack_of(sp);
