@@ -87,7 +87,10 @@ int libxl__xenveil_parse_image(libxl__gc *gc, uint32_t domid,
         return xc_dom_parse_image(dom);
     }
 
-    complaint = xc_dom_xenveil_parse(dom, settings.kaslr, settings.shuffle,
+    /* With a boot loader, kernel= is a path on the guest's own disk. */
+    complaint = xc_dom_xenveil_parse(dom,
+                                     info->bootloader ? NULL : info->kernel,
+                                     settings.kaslr, settings.shuffle,
                                      settings.khide, settings.integrity);
 
     return complaint ? refuse(gc, domid, complaint) : 0;

@@ -15,10 +15,12 @@ struct xc_dom_image;
  * xc_dom_xenveil_parse() stands in for xc_dom_parse_image().  With @kaslr,
  * xc_dom_build_image() then lays out all but the kernel, and
  * xc_dom_kaslr_load() must follow it.  The record lives as long as @dom.
- * @shuffle adds a new order of the functions to @kaslr.
+ * @shuffle adds a new order of the functions to @kaslr.  @path is the kernel's
+ * file, beside which its unpacked copy may lie, or NULL if a guest chose it.
  */
-const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
-                                 bool shuffle, bool khide, bool integrity);
+const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, const char *path,
+                                 bool kaslr, bool shuffle, bool khide,
+                                 bool integrity);
 const char *xc_dom_kaslr_load(struct xc_dom_image *dom, const char **record);
 
 /*

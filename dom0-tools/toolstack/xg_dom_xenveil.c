@@ -5,6 +5,7 @@
 
 #include "xg_private.h"
 #include "xenguest_xenveil.h"
+#include "xg_dom_unpacked.h"
 #include "kaslr/kaslr.h"
 #include "kaslr/obstacles.h"
 #include "kaslr/require.h"
@@ -78,8 +79,11 @@ static const char *take_over(struct xc_dom_image *dom, const char *release,
     return NULL;
 }
 
-/* Sets @bootable to whether the stock builder accepts the kernel too. */
-static enum kaslr_error unpack(struct xc_dom_image *dom,
+/*
+ * Sets @bootable to whether the stock builder accepts the kernel too.  Only a
+ * kernel that we @relocate comes from an unpacked copy, which @path may locate.
+ */
+static enum kaslr_error unpack(struct xc_dom_image *dom, const char *path,
                                struct kaslr_image *image, bool relocate,
                                bool *bootable)
 {
@@ -95,7 +99,8 @@ static enum kaslr_error unpack(struct xc_dom_image *dom,
         xc_dom_kernel_max_size(dom, 2 * (payload.unpacked_size + payload.size));
 
     /* This leaves the decompressed payload in kernel_blob. */
-    *bootable = !xc_dom_parse_image(dom);
+    *bootable = !(relocate && !container ? xc_dom_parse_unpacked(dom, path)
+                                         : xc_dom_parse_image(dom));
 
     error = kaslr_parse(image, dom->kernel_blob, dom->kernel_size);
     if ( error == KASLR_NOT_LINUX && !container )
@@ -122,7 +127,7 @@ static const char *check_demands(struct xc_dom_image *dom,
 
 /* @file holds the kernel.  For PVH it is @dom itself. */
 static const char *parse(struct xc_dom_image *dom, struct xc_dom_image *file,
-                         const struct kaslr_guest *guest)
+                         const char *path, const struct kaslr_guest *guest)
 {
     struct kaslr_demands demands;
     struct kaslr_image image;
@@ -132,7 +137,7 @@ static const char *parse(struct xc_dom_image *dom, struct xc_dom_image *file,
     bool bootable;
 
     kaslr_read_release(release, file->kernel_blob, file->kernel_size);
-    error = unpack(file, &image, guest->kaslr, &bootable);
+    error = unpack(file, path, &image, guest->kaslr, &bootable);
     if ( error )
         return kaslr_strerror(error);
 
@@ -176,8 +181,9 @@ static bool has_room_for_entry(const struct xc_dom_image *dom)
     return end < (uint64_t)dom->target_pages << XC_PAGE_SHIFT;
 }
 
-const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
-                                 bool shuffle, bool khide, bool integrity)
+const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, const char *path,
+                                 bool kaslr, bool shuffle, bool khide,
+                                 bool integrity)
 {
     const struct kaslr_guest guest = {
         .kaslr = kaslr, .shuffle = shuffle, .khide = khide,
@@ -187,7 +193,7 @@ const char *xc_dom_xenveil_parse(struct xc_dom_image *dom, bool kaslr,
     if ( kaslr && !has_room_for_entry(dom) )
         return kaslr_strerror(KASLR_NO_ROOM);
 
-    return parse(dom, dom, &guest);
+    return parse(dom, dom, path, &guest);
 }
 
 /* Makes a second image, only to run the builder's decompressors on a file. */
@@ -228,7 +234,7 @@ const char *xc_dom_xenveil_check_keyless(struct xc_dom_image *dom,
     if ( path ? xc_dom_kernel_file(file, path)
               : xc_dom_kernel_mem(file, data, size) )
         complaint = UNREADABLE;
-    else if ( (error = unpack(file, &image, false, &bootable)) )
+    else if ( (error = unpack(file, NULL, &image, false, &bootable)) )
         complaint = kaslr_strerror(error);
     else
         complaint = check_demands(dom, &demands, &guest, &image);
@@ -414,7 +420,7 @@ const char *xc_dom_kaslr_load_hvm(struct xc_dom_image *dom, const char *kernel,
     if ( xc_dom_kernel_file(file, kernel) )
         complaint = UNREADABLE;
     else
-        complaint = parse(dom, file, &guest) ?:
+        complaint = parse(dom, file, kernel, &guest) ?:
                     lay_out_hvm(dom, ramdisk, &entry_area) ?:
                     load_kernel(dom, file->private_loader, &entry_area);
 

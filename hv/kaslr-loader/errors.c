@@ -89,6 +89,10 @@ const char *kaslr_strerror(enum kaslr_error error)
     case KASLR_RAMDISK:
         return "the file is a ramdisk; name it with ramdisk=, and a bzImage "
                "(vmlinuz) as the kernel";
+
+    case KASLR_UNPACKED_COPY:
+        return "the file is a kernel's unpacked copy, which the builder finds "
+               "by itself; name the bzImage (vmlinuz) that it was made from";
     }
 
     return "no error";

@@ -64,6 +64,9 @@ enum kaslr_error kaslr_identify(const uint8_t *file, size_t size)
     if ( !memcmp(file, "07070", 5) )
         return KASLR_RAMDISK;
 
+    if ( !memcmp(file, KASLR_UNPACKED_MAGIC, strlen(KASLR_UNPACKED_MAGIC)) )
+        return KASLR_UNPACKED_COPY;
+
     if ( !memcmp(file, "MZ", 2) )
         return identify_pe(file, size);
 

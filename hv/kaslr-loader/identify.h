@@ -6,6 +6,9 @@
 
 #include "kaslr.h"
 
+/* A bzImage's unpacked copy starts with this.  See xg_unpacked.h. */
+#define KASLR_UNPACKED_MAGIC "xenveil unpacked"
+
 /* Returns KASLR_OK if the file may be an unpacked Linux. */
 enum kaslr_error kaslr_identify(const uint8_t *file, size_t size);
 

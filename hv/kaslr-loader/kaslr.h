@@ -59,6 +59,7 @@ enum kaslr_error {
     KASLR_UNIFIED_IMAGE,
     KASLR_EFI_PROGRAM,
     KASLR_RAMDISK,
+    KASLR_UNPACKED_COPY,
 };
 
 /* The cause and the remedy, as a sentence without its full stop. */

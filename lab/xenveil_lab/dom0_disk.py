@@ -110,7 +110,7 @@ def _add_programs(root: Path, xen: Path, hvm: bool) -> None:
 def _stage(root: Path, stock: bool, hvm: bool, files: Mapping[str, Path]) -> None:
     add_busybox(root)
     _add_programs(root, built("lab/stock-xen" if stock else "xen"), hvm)
-    for folder in "lab", "root", "var/lib/xen", "var/lib/xenstored", "var/lock", "var/log/xen/console":
+    for folder in "lab", "root", "var/cache", "var/lib/xen", "var/lib/xenstored", "var/lock", "var/log/xen/console":
         (root / folder).mkdir(parents=True)
     (root / "var/run").symlink_to("../run")
     for source, target in {

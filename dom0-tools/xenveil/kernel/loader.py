@@ -32,7 +32,10 @@ ERRORS = {
     "UNIFIED_IMAGE": 19,
     "EFI_PROGRAM": 20,
     "RAMDISK": 21,
+    "UNPACKED_COPY": 22,
 }
+# No domain builder starts a file that has one of these errors.
+UNBOOTABLE = ("TRUNCATED", "UNIFIED_IMAGE", "EFI_PROGRAM", "RAMDISK", "UNPACKED_COPY")
 
 
 class Range(Structure):
@@ -112,7 +115,7 @@ class LoaderError(XenveilError):
         super().__init__(_library().kaslr_strerror(code).decode())
         self.code = code
         # Not even the stock builder can start such a file.
-        self.is_unbootable = code in (ERRORS[name] for name in ("TRUNCATED", "UNIFIED_IMAGE", "EFI_PROGRAM", "RAMDISK"))
+        self.is_unbootable = code in (ERRORS[name] for name in UNBOOTABLE)
         self.is_damage = code in (ERRORS["BAD_RELOCATIONS"], ERRORS["BAD_PLAN"])
 
 
