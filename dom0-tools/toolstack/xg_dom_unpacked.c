@@ -55,8 +55,7 @@ int xc_dom_parse_unpacked(struct xc_dom_image *dom, const char *path)
     const struct unpacked_store store = {
         CACHE, MAX_ENTRIES, MAX_BYTES, KEEP_FREE, warn, dom->xch
     };
-    struct unpacked_source source = unpacked_source(dom->kernel_blob,
-                                                    dom->kernel_size);
+    struct unpacked_source source = { dom->kernel_blob, dom->kernel_size };
     struct unpacked_copy copy;
     void *bytes;
     int rc;
@@ -76,7 +75,7 @@ int xc_dom_parse_unpacked(struct xc_dom_image *dom, const char *path)
     }
 
     dom->kernel_blob = memcpy(bytes, source.bytes, source.size);
-    source = unpacked_source(bytes, source.size);
+    source = (struct unpacked_source){ bytes, source.size };
 
     rc = xc_dom_parse_image(dom);
     if ( !rc && is_plain_kernel(dom->kernel_blob, dom->kernel_size) )

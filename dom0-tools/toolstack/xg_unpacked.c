@@ -8,32 +8,51 @@
 #include "xg_unpacked.h"
 #include "kaslr/identify.h"
 
-struct unpacked_source unpacked_source(const void *bytes, size_t size)
+static uint64_t ends_of(const struct unpacked_source *source)
 {
-    XXH128_hash_t digest = XXH3_128bits(bytes, size);
+    size_t size = source->size < UNPACKED_END_SIZE ? source->size
+                                                   : UNPACKED_END_SIZE;
+    const uint8_t *first = source->bytes, *last = first + source->size - size;
 
-    return (struct unpacked_source){
-        bytes, size, { digest.low64, digest.high64 }
-    };
+    return XXH3_64bits_withSeed(last, size,
+                                XXH3_64bits_withSeed(first, size,
+                                                     source->size));
 }
 
-struct unpacked_header unpacked_header(const struct unpacked_source *source,
+const uint64_t *unpacked_digest(struct unpacked_source *source)
+{
+    if ( !source->has_digest )
+    {
+        XXH128_hash_t digest = XXH3_128bits(source->bytes, source->size);
+
+        source->digest[0] = digest.low64;
+        source->digest[1] = digest.high64;
+        source->has_digest = true;
+    }
+
+    return source->digest;
+}
+
+struct unpacked_header unpacked_header(struct unpacked_source *source,
                                        const void *payload, size_t size)
 {
+    const uint64_t *digest = unpacked_digest(source);
+
     return (struct unpacked_header){
         .magic = KASLR_UNPACKED_MAGIC,
         .version = UNPACKED_VERSION,
-        .source_size = source->size,
-        .source_digest = { source->digest[0], source->digest[1] },
+        .source_ends = ends_of(source),
+        .source_digest = { digest[0], digest[1] },
         .payload_size = size,
         .payload_digest = XXH3_64bits(payload, size),
     };
 }
 
 const char *unpacked_check(const void *file, size_t size,
-                           const struct unpacked_source *source, bool cached)
+                           struct unpacked_source *source,
+                           enum unpacked_proof proof)
 {
-    const size_t tail = cached ? source->size : 0;
+    const size_t tail = proof == UNPACKED_BY_BYTES ? source->size : 0;
     struct unpacked_header header;
     const uint8_t *payload;
 
@@ -50,8 +69,10 @@ const char *unpacked_check(const void *file, size_t size,
     if ( header.version != UNPACKED_VERSION )
         return "is of another format";
 
-    if ( header.source_size != source->size ||
-         memcmp(header.source_digest, source->digest, sizeof(source->digest)) )
+    if ( header.source_ends != ends_of(source) ||
+         (proof != UNPACKED_BY_ENDS &&
+          memcmp(header.source_digest, unpacked_digest(source),
+                 sizeof(header.source_digest))) )
         return "was made from another kernel";
 
     if ( size < tail || size - tail < header.payload_size )

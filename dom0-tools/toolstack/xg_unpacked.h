@@ -11,7 +11,8 @@
  * digest.  A guest with a boot loader chooses its kernel's bytes, so an entry
  * of the cache counts only for the very bytes that it was made from.
  *
- * dom0-tools/packaging/write_unpacked.py writes this format too.
+ * dom0-tools/packaging/write_unpacked.py writes this format too, and leaves
+ * out the padding between the ELF file's segments.
  */
 
 #ifndef XG_UNPACKED_H
@@ -25,29 +26,48 @@
 
 #define UNPACKED_VERSION 1
 
+/*
+ * A bzImage's first bytes have its release and the time of its build.  Before
+ * Linux 6.15, its last bytes have a CRC of the whole.
+ */
+#define UNPACKED_END_SIZE (64U << 10)
+
 struct unpacked_header {
     char magic[16];             /* KASLR_UNPACKED_MAGIC */
     uint64_t version;
-    uint64_t source_size;
+    /* XXH3-64 of the last bytes, seeded with that of the first, and the size */
+    uint64_t source_ends;
     uint64_t source_digest[2];  /* XXH3-128, the low half first */
     uint64_t payload_size;
     uint64_t payload_digest;    /* XXH3-64 */
 };
 
-/* A bzImage. */
+/* A bzImage.  The caller sets the first two fields, and zeroes the rest. */
 struct unpacked_source {
     const void *bytes;
     size_t size;
+    bool has_digest;
     uint64_t digest[2];
 };
 
-struct unpacked_source unpacked_source(const void *bytes, size_t size);
-struct unpacked_header unpacked_header(const struct unpacked_source *source,
+/* How a copy is matched with its source.  Each includes those before it. */
+enum unpacked_proof {
+    UNPACKED_BY_ENDS,
+    UNPACKED_BY_DIGEST,
+    UNPACKED_BY_BYTES,          /* for an entry of the cache */
+};
+
+const uint64_t *unpacked_digest(struct unpacked_source *source);
+struct unpacked_header unpacked_header(struct unpacked_source *source,
                                        const void *payload, size_t size);
 
-/* Returns NULL, or why the @size bytes at @file are no copy of @source. */
+/*
+ * Returns NULL, or why the @size bytes at @file are no copy of @source.  The
+ * whole payload is checked, whatever the @proof.
+ */
 const char *unpacked_check(const void *file, size_t size,
-                           const struct unpacked_source *source, bool cached);
+                           struct unpacked_source *source,
+                           enum unpacked_proof proof);
 
 #pragma GCC visibility pop
 

@@ -44,11 +44,21 @@ warn(const struct unpacked_store *store, const char *format, ...)
     va_end(args);
 }
 
-/* Returns NULL, or what is wrong.  @owner is trusted, as the caller is. */
-static const char *map_copy(int fd, uid_t owner,
-                            const struct unpacked_source *source, bool cached,
+static bool is_earlier(struct timespec a, struct timespec b)
+{
+    return a.tv_sec != b.tv_sec ? a.tv_sec < b.tv_sec : a.tv_nsec < b.tv_nsec;
+}
+
+/*
+ * Returns NULL, or what is wrong.  @kernel is the file that the copy lies
+ * beside, or NULL in the cache.  Its owner could change the kernel anyway.
+ */
+static const char *map_copy(int fd, const struct stat *kernel,
+                            struct unpacked_source *source,
                             struct unpacked_copy *copy)
 {
+    enum unpacked_proof proof = UNPACKED_BY_BYTES;
+    uid_t owner = kernel ? kernel->st_uid : geteuid();
     const char *fault;
     struct stat status;
     void *file;
@@ -63,6 +73,11 @@ static const char *map_copy(int fd, uid_t owner,
     if ( !status.st_size )
         return "is cut short";
 
+    /* Reading a whole bzImage is slow, so only a newer one is read. */
+    if ( kernel )
+        proof = is_earlier(status.st_mtim, kernel->st_mtim) ? UNPACKED_BY_DIGEST
+                                                            : UNPACKED_BY_ENDS;
+
     file = mmap(NULL, status.st_size, PROT_READ, MAP_SHARED, fd, 0);
     if ( file == MAP_FAILED )
         return "cannot be read";
@@ -71,7 +86,7 @@ static const char *map_copy(int fd, uid_t owner,
     if ( madvise(file, status.st_size, MADV_POPULATE_READ) && errno != EINVAL )
         fault = "cannot be read";
     else
-        fault = unpacked_check(file, status.st_size, source, cached);
+        fault = unpacked_check(file, status.st_size, source, proof);
 
     if ( fault )
         munmap(file, status.st_size);
@@ -88,7 +103,7 @@ static const char *map_copy(int fd, uid_t owner,
 }
 
 static bool find_beside(const struct unpacked_store *store,
-                        const struct unpacked_source *source, const char *path,
+                        struct unpacked_source *source, const char *path,
                         struct unpacked_copy *copy)
 {
     char real[PATH_MAX], beside[PATH_MAX + sizeof(UNPACKED_PREFIX)];
@@ -109,7 +124,7 @@ static bool find_beside(const struct unpacked_store *store,
 
     if ( fd >= 0 )
     {
-        fault = map_copy(fd, kernel.st_uid, source, false, copy);
+        fault = map_copy(fd, &kernel, source, copy);
         close(fd);
     }
 
@@ -120,11 +135,12 @@ static bool find_beside(const struct unpacked_store *store,
     return !fault;
 }
 
-static void name_entry(char name[NAME_LENGTH + 1],
-                       const struct unpacked_source *source)
+static void name_entry(char name[NAME_LENGTH + 1], struct unpacked_source *source)
 {
-    snprintf(name, NAME_LENGTH + 1, "%016"PRIx64"%016"PRIx64,
-             source->digest[1], source->digest[0]);
+    const uint64_t *digest = unpacked_digest(source);
+
+    snprintf(name, NAME_LENGTH + 1, "%016"PRIx64"%016"PRIx64, digest[1],
+             digest[0]);
 }
 
 /* The kernels in the cache are secrets, and other guests boot them. */
@@ -137,7 +153,7 @@ static bool is_private(int folder)
 }
 
 static bool find_cached(const struct unpacked_store *store,
-                        const struct unpacked_source *source,
+                        struct unpacked_source *source,
                         struct unpacked_copy *copy)
 {
     int fd = -1, folder = open(store->cache, OPEN_FOLDER);
@@ -150,7 +166,7 @@ static bool find_cached(const struct unpacked_store *store,
     name_entry(name, source);
     if ( is_private(folder) && (fd = openat(folder, name, OPEN_COPY)) >= 0 )
     {
-        fault = map_copy(fd, geteuid(), source, true, copy);
+        fault = map_copy(fd, NULL, source, copy);
         if ( fault )
         {
             warn(store, "%s/%s %s, so the kernel is unpacked again; if this "
@@ -167,16 +183,11 @@ static bool find_cached(const struct unpacked_store *store,
 }
 
 bool unpacked_find(const struct unpacked_store *store,
-                   const struct unpacked_source *source, const char *path,
+                   struct unpacked_source *source, const char *path,
                    struct unpacked_copy *copy)
 {
     return (path && find_beside(store, source, path, copy)) ||
            find_cached(store, source, copy);
-}
-
-static bool is_earlier(struct timespec a, struct timespec b)
-{
-    return a.tv_sec != b.tv_sec ? a.tv_sec < b.tv_sec : a.tv_nsec < b.tv_nsec;
 }
 
 /* Evicts the entries that were used longest ago.  Returns 0 or an errno. */
@@ -238,7 +249,7 @@ static int write_all(int fd, const void *bytes, size_t size)
 }
 
 /* Returns 0 or an errno. */
-static int write_entry(int folder, const struct unpacked_source *source,
+static int write_entry(int folder, struct unpacked_source *source,
                        const void *payload, size_t size)
 {
     struct unpacked_header header = unpacked_header(source, payload, size);
@@ -266,7 +277,7 @@ static int write_entry(int folder, const struct unpacked_source *source,
 
 /* The caller holds the lock.  Returns 0 or an errno. */
 static int add_entry(const struct unpacked_store *store, DIR *folder,
-                     const struct unpacked_source *source, const void *payload,
+                     struct unpacked_source *source, const void *payload,
                      size_t size)
 {
     uint64_t wanted = sizeof(struct unpacked_header) + size + source->size;
@@ -305,7 +316,7 @@ static DIR *open_cache(const struct unpacked_store *store)
 }
 
 void unpacked_keep(const struct unpacked_store *store,
-                   const struct unpacked_source *source, const void *payload,
+                   struct unpacked_source *source, const void *payload,
                    size_t size)
 {
     DIR *folder = open_cache(store);

@@ -32,12 +32,12 @@ struct unpacked_copy {
 
 /* @path is the file of @source, or NULL if a guest had a say in its name. */
 bool unpacked_find(const struct unpacked_store *store,
-                   const struct unpacked_source *source, const char *path,
+                   struct unpacked_source *source, const char *path,
                    struct unpacked_copy *copy);
 
 /* The bytes of @source must not have changed since they gave @payload. */
 void unpacked_keep(const struct unpacked_store *store,
-                   const struct unpacked_source *source, const void *payload,
+                   struct unpacked_source *source, const void *payload,
                    size_t size);
 
 #pragma GCC visibility pop

@@ -23,6 +23,7 @@ static inline void stream(uint8_t *to, const uint8_t *from, size_t size)
 #ifdef __SSE2__
     size_t at;
 
+#pragma GCC unroll 4
     for ( at = 0; at < size; at += STREAM_UNIT )
         _mm_stream_si128((__m128i *)(to + at),
                          _mm_loadu_si128((const __m128i *)(from + at)));

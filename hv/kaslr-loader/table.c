@@ -52,14 +52,22 @@ static void scatter(const struct mover mover, const uint8_t *from, uint32_t at,
 
     for ( ; unit < end; unit++, from += size, at += size )
     {
-        uint32_t start = mover.starts[unit] * table.row_size, change, row;
-        uint8_t *to = mover.to + start;
+        uint32_t start, change, row;
+        uint8_t *to;
+
+        /* In most tables, most units have no rows. */
+        while ( !slice_rows(&table, unit) )
+            if ( ++unit == end )
+                return;
 
         size = slice_rows(&table, unit) * table.row_size;
+        start = mover.starts[unit] * table.row_size;
+        to = mover.to + start;
         if ( is_code )
+        {
             stream(to, from, size);
-        if ( is_code || !size )
             continue;
+        }
 
         if ( unit + AHEAD < mover.nr_units )
         {

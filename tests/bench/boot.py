@@ -5,14 +5,12 @@ import contextlib
 import functools
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from support import BUILD, TOP, images
+from support import BUILD, images
 from support.subjects import full_kernel
 from xenveil import LAYERS
 from xenveil_lab import Guest, Host, Kernel, LabError, Machine
@@ -128,10 +126,7 @@ def _files(scratch: Path, kernels: Iterable[str]) -> dict[str, Path]:
 
 
 def _as_packaged(scratch: Path, kernel: str) -> dict[str, Path]:
-    """Returns the unpacked copy that the packages put beside a kernel."""
-    copy = scratch / f"unpacked-{kernel}"
-    writer = TOP / "dom0-tools/packaging/write_unpacked.py"
-    subprocess.run([sys.executable, "-B", writer, Kernel(kernel).folder / "vmlinuz", copy], check=True)
+    copy = images.write_unpacked(Kernel(kernel).folder / "vmlinuz", scratch / f"unpacked-{kernel}")
     return {f"/lab/{copy.name}": copy}
 
 

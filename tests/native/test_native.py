@@ -18,12 +18,13 @@ from xenveil.xen import hypervisor
 from xenveil_lab import Kernel
 
 LOADER, KHIDE, HERE = TOP / "hv/kaslr-loader", TOP / "hv/khide", TOP / "tests/native"
+TOOLSTACK = TOP / "dom0-tools/toolstack"
 
 
-def compile_program(include, *sources):
+def compile_program(include, *sources, options=()):
     flags = "-O1 -g -Wall -Wextra -Wno-unused-parameter -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
-    headers = sorted(path for folder in (LOADER, KHIDE, HERE) for path in folder.rglob("*.h"))
-    command = ["gcc", *flags.split(), "-no-pie", "-I", include, "-o", "test", *sources]
+    headers = sorted(path for folder in (LOADER, KHIDE, TOOLSTACK, HERE) for path in folder.rglob("*.h"))
+    command = ["gcc", *flags.split(), "-no-pie", "-I", include, "-o", "test", *sources, *options]
     inputs = [flags, subprocess.check_output(["gcc", "--version"]), *sorted(sources), *headers]
     return cached(inputs, lambda folder: subprocess.run(command, cwd=folder, check=True)) / "test"
 
@@ -89,6 +90,44 @@ def test_host_policy(long, name):
     sources = (LOADER / f"{each}.c" for each in ("host-policy", "near-miss", "settings"))
     program = compile_program(LOADER, HERE / "host-policy.c", *sources)
     assert run(program, name, str(200_000 if long else 5000)).returncode == 0
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unpacked")
+    (folder / "kaslr").symlink_to(LOADER)
+    options = "-I", TOOLSTACK, "-D_GNU_SOURCE", "-Wno-missing-field-initializers", "-lxxhash"
+    return compile_program(folder, HERE / "unpacked.c", *TOOLSTACK.glob("xg_unpacked*.c"), options=options)
+
+
+@pytest.mark.parametrize(
+    ("name", "seeds"),
+    [
+        ("damage", 20_000),
+        ("collision", 20),
+        ("beside", 100),
+        ("rebuilding", 300),
+        ("eviction", 50),
+        ("obstacles", 50),
+        ("concurrency", 5),
+    ],
+)
+def test_unpacked_copies(unpacked, tmp_path, long, name, seeds):
+    assert run(unpacked, name, str(seeds * (10 if long else 1)), cwd=tmp_path).returncode == 0
+
+
+@pytest.mark.qemu
+@pytest.mark.parametrize("kernel", ["xenveil", "debian-6.12"])
+def test_packaged_copy_loads_as_its_bzimage_does(unpacked, loader, tmp_path, kernel):
+    (vmlinuz := tmp_path / "vmlinuz").write_bytes((Kernel(kernel).folder / "vmlinuz").read_bytes())
+    images.write_unpacked(vmlinuz, tmp_path / "unpacked-vmlinuz")
+    # A kernel that is newer than its copy is matched by its whole digest.
+    vmlinuz.touch()
+    payloads = run(unpacked, "read", vmlinuz, stdout=subprocess.PIPE).stdout, images.payload(vmlinuz.read_bytes())
+    assert len(payloads[0]) < len(payloads[1]) - (1 << 20)
+    loaded = {run(loader, "load", str(0x1A600000), input=each, stdout=subprocess.PIPE).stdout for each in payloads}
+    plans = (ELFFile(io.BytesIO(each)).get_section_by_name(".xenveil.plan") for each in payloads)
+    assert (len(loaded), len({plan and plan.data() for plan in plans})) == (1, 1)
 
 
 def test_fuzzer_finds_nothing_in_a_short_run():

@@ -2,12 +2,14 @@
 """Takes bzImages apart and puts them together again, with other tools than xenveil's own."""
 
 import io
+import os
 import struct
 import subprocess
+import sys
 
 from elftools.elf.elffile import ELFFile
 
-from support import BUILD
+from support import BUILD, TOP
 from support.cache import cached
 
 COMPRESSORS = {
@@ -67,6 +69,13 @@ def with_plan_word(payload, index, value):
     plan = ELFFile(io.BytesIO(payload)).get_section_by_name(".xenveil.plan")
     struct.pack_into("<I", changed, plan["sh_offset"] + 4 * index, value)
     return bytes(changed)
+
+
+def write_unpacked(kernel, output):
+    """Writes the unpacked copy that the packages put beside a kernel."""
+    command = sys.executable, "-B", TOP / "dom0-tools/packaging/write_unpacked.py", kernel, output
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(TOP / "dom0-tools")}, check=True)
+    return output
 
 
 def xenveil(*arguments, **options):

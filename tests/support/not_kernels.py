@@ -4,7 +4,7 @@
 import shutil
 import subprocess
 
-from support import BUILD
+from support import BUILD, images
 from xenveil_lab import make_initrd
 
 GRUB = BUILD / "lab/grub/usr/lib/grub-xen"
@@ -16,6 +16,7 @@ WORDS = {
     "unified": ("unified kernel image", "-j .linux"),
     "efi": ("EFI program", "name the kernel"),
     "ramdisk": ("is a ramdisk", "ramdisk="),
+    "unpacked": ("unpacked copy", "name the bzImage"),
 }
 
 
@@ -23,6 +24,7 @@ def write(folder):
     shutil.copy(GRUB / "grub-i386-xen_pvh.bin", folder / "pvh-grub")
     shutil.copy(GRUB / "grub-x86_64-xen.bin", folder / "pv-grub")
     make_initrd(folder / "ramdisk")
+    images.write_unpacked(BUILD / "guest/vmlinuz", folder / "unpacked")
     for name, section in ("unified", ".linux"), ("efi", ".text"):
         options = f"-I binary -B i386:x86-64 -O pei-x86-64 --subsystem efi-app --rename-section .data={section}"
         subprocess.run(["objcopy", *options.split(), __file__, folder / name], check=True)
