@@ -309,10 +309,11 @@ static DIR *open_cache(const struct unpacked_store *store)
 
     snprintf(parent, sizeof(parent), "%.*s",
              (int)(strrchr(store->cache, '/') - store->cache), store->cache);
-    mkdir(parent, 0755);
+    if ( (mkdir(parent, 0755) && errno != EEXIST) ||
+         (mkdir(store->cache, 0700) && errno != EEXIST) )
+        return NULL;
 
-    return mkdir(store->cache, 0700) && errno != EEXIST ? NULL
-                                                        : opendir(store->cache);
+    return opendir(store->cache);
 }
 
 void unpacked_keep(const struct unpacked_store *store,

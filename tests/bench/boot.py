@@ -30,6 +30,7 @@ REQUIRE = f"xenveil.require={','.join(layer for layer in LAYERS if layer != 'fla
 EVERY_LAYER: dict[str, str | int] = {"kaslr": "function", "khide": 1, "integrity": 1}
 
 NO_LAYER, LAYERED = "No layer, with PTI, on stock Xen", "Every layer"
+SAME_KERNEL = "The same kernel with its layers off, on stock Xen"
 FULL = "The full kernel, with every layer"
 STOCK_DEBIAN = {"on": "Debian's kernel with PTI, on stock Xen", "off": "Debian's kernel without PTI, on stock Xen"}
 BASE_DEBIAN = {pti: name.replace(", on stock Xen", ', kaslr = "base"') for pti, name in STOCK_DEBIAN.items()}
@@ -37,6 +38,7 @@ FIRST = "Its first start, which fills the cache"
 # Each row, its control, and the largest ratio that is aimed at.
 COMPARISONS = (
     (LAYERED, NO_LAYER, 0.95),
+    (LAYERED, SAME_KERNEL, None),
     (BASE_DEBIAN["on"], STOCK_DEBIAN["on"], 0.9),
     (BASE_DEBIAN["off"], STOCK_DEBIAN["off"], 0.9),
     (FIRST, STOCK_DEBIAN["off"], None),
@@ -148,9 +150,14 @@ def measure() -> dict[str, tuple[int, int]]:
 
 def on_stock_xen() -> dict[str, Boots]:
     control = system.build_kernel(system.CONTROL)
-    rows = {NO_LAYER: (control, "pti=on"), **{name: (DEBIAN, f"pti={pti}") for pti, name in STOCK_DEBIAN.items()}}
+    rows = {
+        NO_LAYER: (control, "pti=on"),
+        # Diversity has no switch at boot, and the image keeps the tables that the other layers need.
+        SAME_KERNEL: ("xenveil", "pti=on lazarus=off flare=off adelie.period_ms=0"),
+        **{name: (DEBIAN, f"pti={pti}") for pti, name in STOCK_DEBIAN.items()},
+    }
     with tempfile.TemporaryDirectory() as scratch:
-        files = _files(Path(scratch), [control, DEBIAN]) | {"/usr/bin/dom0-probe": BUILD / "probes/dom0-probe"}
+        files = _files(Path(scratch), [control, "xenveil", DEBIAN]) | {"/usr/bin/dom0-probe": BUILD / "probes/dom0-probe"}
         with Host(Machine("intel", stock=True), files) as host:
             return {name: _repeat(name, Guest(host, "bench", *row, memory=MEMORY_MB)) for name, row in rows.items()}
 

@@ -12,6 +12,8 @@ from xenveil_lab import Guest, Kernel
 
 pytestmark = pytest.mark.xen
 
+CACHE = "/var/cache/xenveil/kernels"
+
 
 @pytest.fixture(scope="module")
 def host(boot_host, tmp_path_factory):
@@ -78,7 +80,7 @@ def host(boot_host, tmp_path_factory):
         ({"kernel": "images/debian", "kaslr": "function"}, "no shuffle plan", 'use "base"'),
         ({"kernel": "images/newer-plan", "kaslr": "function"}, "newer format", "upgrade xenveil"),
         ({"kernel": "images/bad-plan", "kaslr": "function"}, "plan is corrupt", "install the image again"),
-        *(({"kernel": f"images/{name}"}, *not_kernels.WORDS[name]) for name in ("pvh-grub", "unified")),
+        *(({"kernel": f"images/{name}"}, *not_kernels.WORDS[name]) for name in ("pvh-grub", "unified", "unpacked")),
         ({"kaslr": "off", "kalsr": "base"}, 'no key "kalsr"', 'mean "kaslr"'),
         ({"xenveil.require": "khide"}, 'no key "xenveil.require"', "in cmdline"),
         ({"kaslr": "off", "device_model_args": ["kaslr=base"]}, "is no setting", "xenveil.kaslr="),
@@ -148,6 +150,58 @@ def test_every_compression_is_randomized(host, compression, long):
         record = json.loads(host.run(f"cat /var/lib/xen/userdata-d.{guest.domid}.*.xenveil-layout"))
         guest.destroy()
         assert (record["mode"], record["virtual_offset"] > 0) == ("base", True)
+
+
+class TestUnpackedCopies:
+    @pytest.fixture(autouse=True)
+    def empty_cache(self, host):
+        host.run(f"rm -rf {CACHE} packaged; mkdir packaged; cp vmlinuz packaged/; ln -s packaged/vmlinuz linked")
+        yield
+        host.run(f"rm -rf {CACHE} packaged linked")
+
+    @staticmethod
+    def start(host, **settings):
+        """Returns what xl said, the guest's layout, and the cache's entries with their modes and inodes."""
+        guest = Guest(host, "copy", **{"kaslr": "base", "kernel": "linked", **settings})
+        created = guest.create("-p")
+        assert created.status == 0, created.output
+        layout = json.loads(host.run(f"cat /var/lib/xen/userdata-d.{guest.domid}.*.xenveil-layout"))
+        guest.destroy()
+        entries = host.run(f"stat -c '%a %i' {CACHE}/* 2>/dev/null || true").splitlines()
+        return created.output, (layout["build_id"], layout["release"]), entries
+
+    def test_packaged_copy_boots_without_the_cache_unless_it_is_stale(self, host):
+        host.run("cp images/unpacked packaged/unpacked-vmlinuz")
+        with Guest(host, "copy", kaslr="function", kernel="linked") as guest:
+            assert address_of(guest, "_stext") != STOCK_TEXT
+            assert_healthy(guest)
+        assert host.attempt(f"ls {CACHE}").status != 0
+
+        host.run("cp images/debian packaged/vmlinuz")
+        said, (_, release), entries = self.start(host)
+        assert "unpacked-vmlinuz was made from another kernel" in said and "install the kernel again" in said
+        assert (release.startswith("6.1."), len(entries)) == (True, 1)
+
+    def test_cache_is_used_again_and_rebuilt_when_damaged(self, host):
+        first = said, kernel, entries = self.start(host)
+        assert (said, [entry[:3] for entry in entries], host.run(f"stat -c %a {CACHE}")) == ("", ["600"], "700\n")
+        # The link keeps the entry's inode from being given to a new one.
+        host.run(f"ln {CACHE}/* packaged/entry")
+        assert self.start(host) == first
+
+        host.run("printf damage | dd of=packaged/entry bs=1M seek=5 conv=notrunc status=none")
+        said, same, rebuilt = self.start(host)
+        assert ("is damaged" in said, same, len(rebuilt), rebuilt == entries) == (True, kernel, 1, False)
+
+    @pytest.mark.parametrize(("options", "cause"), [("size=1M", "No space left"), ("ro", "Read-only")])
+    def test_disk_that_takes_no_entry_stops_no_start(self, host, options, cause):
+        host.run(f"mount -t tmpfs -o {options} none /var/cache")
+        try:
+            said, _, entries = self.start(host)
+        finally:
+            host.run("umount /var/cache")
+        assert ("cannot be cached" in said, entries) == (True, [])
+        assert cause in said
 
 
 def test_client_built_against_stock_libxl_can_ask(host):

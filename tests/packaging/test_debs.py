@@ -46,7 +46,7 @@ def test_kernel_code_is_for_root_alone(contents):
         for member in members:
             assert (member.uid, member.gid) == (0, 0)
             assert member.issym() or not member.mode & 0o6022, member.name
-            if re.search(r"/(vmlinu[xz]|System.map)-\d|\.ko\b|/initrd$|/modules.img$", member.name):
+            if re.search(r"/((unpacked-)?vmlinu[xz]|System.map)-\d|\.ko\b|/initrd$|/modules.img$", member.name):
                 assert (member.mode, deb.stat().st_mode & 0o777) == (0o600, 0o600), member.name
                 secret.add(name)
             assert member.mode == 0o700 or member.name != f"./lib/modules/{release()}"
@@ -175,6 +175,9 @@ def test_install_upgrade_and_purge(contents, tmp_path):
     assert newest == KERNELS / release()
     files = root.path / newest.relative_to("/")
     assert {path.name for path in files.iterdir() if path.is_file()} == {"vmlinuz", "initrd", "modules.img", "id"}
+    kernel = (files / "vmlinuz").resolve()
+    # The builder reads all of a kernel that is newer than its copy.
+    assert kernel.with_name(f"unpacked-{kernel.name}").stat().st_mtime >= kernel.stat().st_mtime
     subprocess.run([root.path / "usr/bin/xenveil", "check", "--help"], check=True, stdout=subprocess.DEVNULL)
 
     with pytest.raises(LabError, match="This is a Xen host"):
@@ -185,9 +188,9 @@ def test_install_upgrade_and_purge(contents, tmp_path):
     root.dpkg("--install", contents["xenveil-toolstack"][0])
     assert root.has_our_toolstack()
 
-    record = root.path / "var/lib/xenveil/layouts/work.jsonl"
-    record.parent.mkdir(parents=True)
-    record.touch()
+    for name in "var/lib/xenveil/layouts/work.jsonl", "var/cache/xenveil/kernels/partial":
+        (root.path / name).parent.mkdir(parents=True)
+        (root.path / name).touch()
     root.dpkg("--purge", *(deb.name.partition("_")[0] for deb in ours))
     assert (root.is_stock(), root.has_our_toolstack()) == (True, False)
     assert tool("dpkg-divert", f"--root={root.path}", "--list") == b""
