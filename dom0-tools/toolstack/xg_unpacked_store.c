@@ -135,7 +135,8 @@ static bool find_beside(const struct unpacked_store *store,
     return !fault;
 }
 
-static void name_entry(char name[NAME_LENGTH + 1], struct unpacked_source *source)
+static void name_entry(char name[NAME_LENGTH + 1],
+                       struct unpacked_source *source)
 {
     const uint64_t *digest = unpacked_digest(source);
 

@@ -157,7 +157,9 @@ def on_stock_xen() -> dict[str, Boots]:
         **{name: (DEBIAN, f"pti={pti}") for pti, name in STOCK_DEBIAN.items()},
     }
     with tempfile.TemporaryDirectory() as scratch:
-        files = _files(Path(scratch), [control, "xenveil", DEBIAN]) | {"/usr/bin/dom0-probe": BUILD / "probes/dom0-probe"}
+        files = _files(Path(scratch), [control, "xenveil", DEBIAN]) | {
+            "/usr/bin/dom0-probe": BUILD / "probes/dom0-probe"
+        }
         with Host(Machine("intel", stock=True), files) as host:
             return {name: _repeat(name, Guest(host, "bench", *row, memory=MEMORY_MB)) for name, row in rows.items()}
 
