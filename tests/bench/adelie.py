@@ -1,9 +1,10 @@
 # SPDX-License-Identifier: MIT
 """What moving costs, beside the same drivers built the ordinary way."""
 
+import itertools
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -24,8 +25,14 @@ PROCESSES, ROUNDS = 5, 2
 # More processes run until a mean is this steady. The spread of a change between two such means is at most 0.8 points.
 STEADY, MAX_PROCESSES = 0.005, 50
 FIVE_MODULES = ("e1000e", "nvme", "xhci-hcd", "fuse", "ext4")
-PERIODS = {"20 ms": 20 * SLOWDOWN, "5 ms": 5 * SLOWDOWN}
-ORDINARY = "ordinary"
+PERIOD_MS = 20 * SLOWDOWN
+# Each has a CPU model and a kernel command line. QEMU has no enhanced IBRS, with which Linux uses no thunks either.
+RETPOLINES = "Retpolines"
+MITIGATIONS = {
+    "No thunks": ("qemu64", "spectre_v2=off"),
+    RETPOLINES: ("qemu64", ""),
+    "AMD's return thunks": ("EPYC,-xsavec", ""),
+}
 
 
 class Workload(NamedTuple):
@@ -47,29 +54,16 @@ DEVICE_WORKLOADS = {
 BACK_WORKLOADS = {"xen-netback to xen-netfront": Workload("/marked-work send 192.0.2.2", 2)}
 FRONT_WORKLOADS = {"xen-blkfront and xen-blkback": Workload("/marked-work store /dev/xvda direct", 4)}
 
-# Each process's instructions for a byte, by workload and setting.
-Table = dict[str, dict[str, list[float]]]
+# Each process's instructions for a byte: by workload, and then by mitigation and whether the drivers move.
+Setting = tuple[str, bool]
+Table = dict[str, dict[Setting, list[float]]]
 
 
 def _ordinary(drivers: Iterable[Path]) -> list[Path]:
     return [BUILD / "ordinary-drivers" / path.name for path in drivers]
 
 
-def _settings(moving: bool, *guests: Agent) -> Iterator[str]:
-    for name, period in PERIODS.items() if moving else [(ORDINARY, 0)]:
-        for guest in guests:
-            set_period(guest, period)
-        yield name
-
-
-def _run_processes(guest: Agent, meter: Meter, workload: Workload) -> list[float]:
-    size = workload.mib << 20
-    guest.run(f"for _ in $(seq {PROCESSES}); do {workload.command} {size} {1 + ROUNDS}; done")
-    costs = [each["instructions"] / size for each in meter.take()]
-    return [fmean(costs[first : first + ROUNDS]) for first in range(1, len(costs), 1 + ROUNDS)]
-
-
-def _measure(guest: Agent, meter: Meter, workloads: Mapping[str, Workload], setting: str, table: Table) -> None:
+def _measure(guest: Agent, meter: Meter, workloads: Mapping[str, Workload], setting: Setting, table: Table) -> None:
     for name, workload in workloads.items():
         costs = _run_processes(guest, meter, workload)
         while mean(costs).spread > STEADY * fmean(costs) and len(costs) < MAX_PROCESSES:
@@ -77,17 +71,16 @@ def _measure(guest: Agent, meter: Meter, workloads: Mapping[str, Workload], sett
         table.setdefault(name, {})[setting] = costs
 
 
-def _measure_devices(scratch: Path, moving: bool, table: Table) -> None:
+def _measure_devices(scratch: Path, setting: Setting, table: Table) -> None:
+    mitigation, moving = setting
+    cpu, args = MITIGATIONS[mitigation]
     drivers, meter = Kernel().drivers(*DEVICE_DRIVERS), Meter(scratch)
     drivers = drivers if moving else _ordinary(drivers)
-    with with_devices(
-        Kernel().folder / "vmlinuz", drivers, scratch, "", qemu_options(scratch), [marked_work()]
-    ) as guest:
-        # QEMU translates a module again after each move, so they hold still while the boot's background work ends.
-        set_period(guest, 0)
-        guest.run(f"{SET_UP_DEVICES}/marked-work sink; {_FAR} /marked-work sink; sleep 30")
-        for setting in _settings(moving, guest):
-            _measure(guest, meter, DEVICE_WORKLOADS, setting, table)
+    options = *qemu_options(scratch), "-cpu", f"{cpu},+rdrand"
+    with with_devices(Kernel().folder / "vmlinuz", drivers, scratch, args, options, [marked_work()]) as guest:
+        guest.run(f"{SET_UP_DEVICES}/marked-work sink; {_FAR} /marked-work sink")
+        set_period(guest, PERIOD_MS)
+        _measure(guest, meter, DEVICE_WORKLOADS, setting, table)
 
 
 def _ring_files(scratch: Path, moving: bool) -> dict[str, Path]:
@@ -102,9 +95,10 @@ def _measure_rings(host: Host, moving: bool, table: Table) -> None:
     meter = Meter(host.scratch)
     with rings.pair(host, f"moving{moving:d}") as (front, back):
         front.run("umount /mnt; /marked-work sink")
-        for setting in _settings(moving, front, back):
-            _measure(back, meter, BACK_WORKLOADS, setting, table)
-            _measure(front, meter, FRONT_WORKLOADS, setting, table)
+        for guest in front, back:
+            set_period(guest, PERIOD_MS)
+        _measure(back, meter, BACK_WORKLOADS, (RETPOLINES, moving), table)
+        _measure(front, meter, FRONT_WORKLOADS, (RETPOLINES, moving), table)
 
 
 class CallsAndMoves(NamedTuple):
@@ -121,7 +115,7 @@ def _measure_calls_and_moves(scratch: Path) -> CallsAndMoves:
     with PlainGuest(Kernel().folder / "vmlinuz", initrd, options=qemu_options(scratch)) as guest:
         modules, counts = len(moves(guest)), []
         guest.run("sleep 10")
-        for period in 0, PERIODS["20 ms"]:
+        for period in 0, PERIOD_MS:
             set_period(guest, period)
             counts += pace.count(guest, meter, "call", "/dev/fuse", 1)
         ordinary, moving = (
@@ -139,11 +133,11 @@ def calls_and_moves() -> CallsAndMoves:
 
 
 def devices() -> Table:
-    progress("moving data on QEMU (about 3 min)")
+    progress("moving data on QEMU (about 4 min)")
     table: Table = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for moving in False, True:
-            _measure_devices(Path(scratch), moving, table)
+        for setting in itertools.product(MITIGATIONS, (False, True)):
+            _measure_devices(Path(scratch), setting, table)
     return table
 
 
@@ -160,10 +154,11 @@ def xen_rings() -> Table:
 
 def report(table: Table) -> None:
     print("\nInstructions for each byte, on emulators. ± is twice the standard error, in points.\n")
-    print(f"| | Ordinary | {' | '.join(PERIODS)} |\n|---|--:|--:|--:|")
+    print(f"| | Ordinary, with retpolines | {' | '.join(MITIGATIONS)} |\n|---|--:|{'--:|' * len(MITIGATIONS)}")
     for name, row in table.items():
-        changes = " | ".join(change(row[setting], row[ORDINARY]).percent() for setting in PERIODS)
-        print(f"| {name} | {fmean(row[ORDINARY]):.3f} | {changes} |")
+        pairs = ((row.get((each, True)), row.get((each, False))) for each in MITIGATIONS)
+        changes = (change(moving, ordinary).percent() if moving and ordinary else "" for moving, ordinary in pairs)
+        print(f"| {name} | {fmean(row[RETPOLINES, False]):.3f} | {' | '.join(changes)} |")
 
 
 def main() -> None:
