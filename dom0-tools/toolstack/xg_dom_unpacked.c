@@ -5,10 +5,12 @@
 #include "xg_unpacked_store.h"
 #include "kaslr/kaslr.h"
 
-#define CACHE       "/var/cache/xenveil/kernels"
-#define MAX_ENTRIES 8
-#define MAX_BYTES   (512ULL << 20)
-#define KEEP_FREE   (256ULL << 20)
+#define CACHE           "/var/cache/xenveil/kernels"
+#define PACKAGED        "/usr/lib/xenveil/kernels/"
+#define MAX_ENTRIES     8
+#define MAX_BYTES       (512ULL << 20)
+#define MAX_ENTRY_BYTES (192ULL << 20)
+#define KEEP_FREE       (256ULL << 20)
 
 static void warn(void *context, const char *message)
 {
@@ -53,7 +55,8 @@ static bool is_plain_kernel(const void *payload, size_t size)
 int xc_dom_parse_unpacked(struct xc_dom_image *dom, const char *path)
 {
     const struct unpacked_store store = {
-        CACHE, MAX_ENTRIES, MAX_BYTES, KEEP_FREE, warn, dom->xch
+        CACHE, PACKAGED, MAX_ENTRIES, MAX_BYTES, MAX_ENTRY_BYTES, KEEP_FREE,
+        warn, dom->xch
     };
     struct unpacked_source source = { dom->kernel_blob, dom->kernel_size };
     struct unpacked_copy copy;

@@ -27,8 +27,8 @@
 #define UNPACKED_VERSION 1
 
 /*
- * A bzImage's first bytes have its release and the time of its build.  Before
- * Linux 6.15, its last bytes have a CRC of the whole.
+ * A bzImage's first bytes have its release, which for our kernels ends in a
+ * fingerprint of the build.  Their last bytes have a CRC of the whole.
  */
 #define UNPACKED_END_SIZE (64U << 10)
 

@@ -20,6 +20,7 @@
 #include <unistd.h>
 
 #include "xg_unpacked_store.h"
+#include "kaslr/kaslr.h"
 
 /* An entry's name is its source's digest, in hex. */
 #define NAME_LENGTH 32
@@ -51,14 +52,14 @@ static bool is_earlier(struct timespec a, struct timespec b)
 
 /*
  * Returns NULL, or what is wrong.  @kernel is the file that the copy lies
- * beside, or NULL in the cache.  Its owner could change the kernel anyway.
+ * beside, or NULL in the cache.  The loader reads the mapping more than once,
+ * so nobody else may be able to change it.
  */
 static const char *map_copy(int fd, const struct stat *kernel,
                             struct unpacked_source *source,
                             struct unpacked_copy *copy)
 {
     enum unpacked_proof proof = UNPACKED_BY_BYTES;
-    uid_t owner = kernel ? kernel->st_uid : geteuid();
     const char *fault;
     struct stat status;
     void *file;
@@ -66,12 +67,14 @@ static const char *map_copy(int fd, const struct stat *kernel,
     if ( fstat(fd, &status) || !S_ISREG(status.st_mode) )
         return "is no plain file";
 
-    if ( (status.st_uid != owner && status.st_uid != geteuid()) ||
-         (status.st_mode & (S_IWGRP | S_IWOTH)) )
+    if ( status.st_uid != geteuid() || (status.st_mode & (S_IWGRP | S_IWOTH)) )
         return "can be changed by other users";
 
     if ( !status.st_size )
         return "is cut short";
+
+    if ( (uint64_t)status.st_size > KASLR_MAX_IMAGE_SIZE + source->size )
+        return "is too large";
 
     /* Reading a whole bzImage is slow, so only a newer one is read. */
     if ( kernel )
@@ -111,7 +114,9 @@ static bool find_beside(const struct unpacked_store *store,
     struct stat kernel;
     int fd;
 
-    if ( !realpath(path, real) || stat(real, &kernel) )
+    if ( !realpath(path, real) ||
+         strncmp(real, store->packaged, strlen(store->packaged)) ||
+         stat(real, &kernel) )
         return false;
 
     name = strrchr(real, '/') + 1;
@@ -283,24 +288,20 @@ static int add_entry(const struct unpacked_store *store, DIR *folder,
 {
     uint64_t wanted = sizeof(struct unpacked_header) + size + source->size;
     struct statvfs disk;
-    int error;
 
-    if ( wanted > store->max_bytes )
+    if ( wanted > store->max_entry_bytes )
         return EFBIG;
 
     /* A writer that was killed has left its file. */
     unlinkat(dirfd(folder), PARTIAL, 0);
-
-    error = make_room(store, folder, wanted);
-    if ( error )
-        return error;
 
     /* A file system without a size, such as ramfs, reports no blocks. */
     if ( !fstatvfs(dirfd(folder), &disk) && disk.f_blocks &&
          (uint64_t)disk.f_bavail * disk.f_frsize < wanted + store->keep_free )
         return ENOSPC;
 
-    return write_entry(dirfd(folder), source, payload, size);
+    return make_room(store, folder, wanted) ?:
+           write_entry(dirfd(folder), source, payload, size);
 }
 
 /* Makes the folder and its parent if they are missing.  Sets errno. */

@@ -12,13 +12,18 @@
 
 #pragma GCC visibility push(hidden)
 
-/* The copy of DIR/NAME is DIR/unpacked-NAME, after links are followed. */
+/*
+ * The copy of DIR/NAME is DIR/unpacked-NAME, after links are followed.  Nothing
+ * proves that its payload is NAME's, so DIR must be in the packages' folder.
+ */
 #define UNPACKED_PREFIX "unpacked-"
 
 struct unpacked_store {
     const char *cache;          /* the folder, by its absolute path */
+    const char *packaged;       /* the same, with a slash at its end */
     unsigned int max_entries;
     uint64_t max_bytes;
+    uint64_t max_entry_bytes;   /* so that no one guest empties the cache */
     uint64_t keep_free;         /* the bytes to leave on the cache's disk */
     void (*warn)(void *context, const char *message);
     void *context;

@@ -7,8 +7,6 @@
  *
  * The pages are from the Xen heap.  No domain can take a reference to one, and
  * they are always mapped, so any of them can hold either code or bookkeeping.
- * Xen does not scrub them, and most are never used, so each is cleared only
- * when it is taken.
  */
 
 #include <xen/event.h>
@@ -63,7 +61,6 @@ struct page_info *khide_take_page(struct domain *d)
             return NULL;
     } while ( retire(pg) );
 
-    clear_page(page_to_virt(pg));
     khide_of(d)->status.memory += PAGE_SIZE;
 
     return pg;
@@ -85,8 +82,6 @@ struct page_info *khide_take_superpage(struct domain *d)
             return NULL;
         }
 
-    for ( i = 0; i < SUPERPAGE_PAGES; i++ )
-        clear_page(page_to_virt(pg + i));
     khide_of(d)->status.memory += SUPERPAGE_PAGES * PAGE_SIZE;
 
     return pg;
@@ -151,7 +146,7 @@ static bool add_block(struct domain *d, unsigned int order,
                       struct page_list_head *list)
 {
     struct khide_reserve *reserve = reserve_of(d);
-    unsigned int nr = 1U << order;
+    unsigned int i, nr = 1U << order;
     void *block;
 
     if ( reserve->missing < nr )
@@ -160,6 +155,9 @@ static bool add_block(struct domain *d, unsigned int order,
     block = alloc_xenheap_pages(order, MEMF_node(domain_to_node(d)));
     if ( !block )
         return false;
+
+    for ( i = 0; i < nr; i++ )
+        clear_page(block + i * PAGE_SIZE);
 
     page_list_add_tail(virt_to_page(block), list);
     reserve->missing -= nr;

@@ -24,6 +24,7 @@ MEMORY_MB = 256
 PEER = "PVH GRUB, the kernel randomizes itself"
 GRUB = BUILD / "lab/grub/usr/lib/grub-xen/grub-i386-xen_pvh.bin"
 DEBIAN = "debian-6.12"
+PACKAGED = "/usr/lib/xenveil/kernels"
 
 # FLARE is off where LAZARUS is on, as it would hide nothing more.
 REQUIRE = f"xenveil.require={','.join(layer for layer in LAYERS if layer != 'flare')}"
@@ -129,7 +130,7 @@ def _files(scratch: Path, kernels: Iterable[str]) -> dict[str, Path]:
 
 def _as_packaged(scratch: Path, kernel: str) -> dict[str, Path]:
     copy = images.write_unpacked(Kernel(kernel).folder / "vmlinuz", scratch / f"unpacked-{kernel}")
-    return {f"/lab/{copy.name}": copy}
+    return {f"{PACKAGED}/{kernel}": Kernel(kernel).folder / "vmlinuz", f"{PACKAGED}/{copy.name}": copy}
 
 
 @functools.cache
@@ -139,7 +140,7 @@ def measure() -> dict[str, tuple[int, int]]:
         (elf := Path(scratch, "elf")).write_bytes(images.payload(images.our_kernel()))
         with bench_host({"/lab/elf": elf, **_as_packaged(Path(scratch), "xenveil")}) as host:
             counts = {}
-            for mode, kernel in ("off", "/lab/elf"), ("base", "/lab/xenveil"), ("function", "/lab/xenveil"):
+            for mode, kernel in ("off", "/lab/elf"), *((mode, f"{PACKAGED}/xenveil") for mode in ("base", "function")):
                 title = f'kaslr = "{mode}"'
                 counts[title] = _repeat(title, Guest(host, "bench", memory=MEMORY_MB, kaslr=mode, kernel=kernel)).median
             peer = Guest(host, "bench", memory=MEMORY_MB, kernel="/lab/grub")
@@ -173,7 +174,9 @@ def on_our_xen() -> dict[str, Boots]:
             files |= _as_packaged(Path(scratch), kernel)
         with Host(Machine("intel"), files) as host:
             for name, kernel in ours.items():
-                boots[name] = _repeat(name, Guest(host, "bench", kernel, REQUIRE, memory=MEMORY_MB, **EVERY_LAYER))
+                guest = Guest(host, "bench", kernel, REQUIRE, memory=MEMORY_MB, **EVERY_LAYER)
+                guest.settings["kernel"] = f"{PACKAGED}/{kernel}"
+                boots[name] = _repeat(name, guest)
             for pti, name in BASE_DEBIAN.items():
                 guest = Guest(host, "bench", DEBIAN, f"pti={pti}", memory=MEMORY_MB, kaslr="base")
                 boots[name] = _repeat(name, guest)

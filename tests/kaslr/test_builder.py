@@ -13,6 +13,7 @@ from xenveil_lab import Guest, Kernel
 pytestmark = pytest.mark.xen
 
 CACHE = "/var/cache/xenveil/kernels"
+PACKAGED = "/usr/lib/xenveil/kernels/test"
 
 
 @pytest.fixture(scope="module")
@@ -155,9 +156,10 @@ def test_every_compression_is_randomized(host, compression, long):
 class TestUnpackedCopies:
     @pytest.fixture(autouse=True)
     def empty_cache(self, host):
-        host.run(f"rm -rf {CACHE} packaged; mkdir packaged; cp vmlinuz packaged/; ln -s packaged/vmlinuz linked")
+        host.run(f"rm -rf {CACHE}; mkdir -p {PACKAGED}; ln -s {PACKAGED} packaged")
+        host.run("cp vmlinuz packaged/; ln -s packaged/vmlinuz linked")
         yield
-        host.run(f"rm -rf {CACHE} packaged linked")
+        host.run(f"rm -rf {CACHE} {PACKAGED} /var/cache/entry packaged linked")
 
     @staticmethod
     def start(host, **settings):
@@ -186,10 +188,10 @@ class TestUnpackedCopies:
         first = said, kernel, entries = self.start(host)
         assert (said, [entry[:3] for entry in entries], host.run(f"stat -c %a {CACHE}")) == ("", ["600"], "700\n")
         # The link keeps the entry's inode from being given to a new one.
-        host.run(f"ln {CACHE}/* packaged/entry")
+        host.run(f"ln {CACHE}/* /var/cache/entry")
         assert self.start(host) == first
 
-        host.run("printf damage | dd of=packaged/entry bs=1M seek=5 conv=notrunc status=none")
+        host.run("printf damage | dd of=/var/cache/entry bs=1M seek=5 conv=notrunc status=none")
         said, same, rebuilt = self.start(host)
         assert ("is damaged" in said, same, len(rebuilt), rebuilt == entries) == (True, kernel, 1, False)
 

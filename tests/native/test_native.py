@@ -123,7 +123,10 @@ def test_packaged_copy_loads_as_its_bzimage_does(unpacked, loader, tmp_path, ker
     images.write_unpacked(vmlinuz, tmp_path / "unpacked-vmlinuz")
     # A kernel that is newer than its copy is matched by its whole digest.
     vmlinuz.touch()
-    payloads = run(unpacked, "read", vmlinuz, stdout=subprocess.PIPE).stdout, images.payload(vmlinuz.read_bytes())
+    payloads = (
+        run(unpacked, "read", vmlinuz, stdout=subprocess.PIPE, cwd=tmp_path).stdout,
+        images.payload(vmlinuz.read_bytes()),
+    )
     assert len(payloads[0]) < len(payloads[1]) - (1 << 20)
     loaded = {run(loader, "load", str(0x1A600000), input=each, stdout=subprocess.PIPE).stdout for each in payloads}
     plans = (ELFFile(io.BytesIO(each)).get_section_by_name(".xenveil.plan") for each in payloads)

@@ -25,7 +25,7 @@ struct kernel {
 };
 
 static struct kernel kernels[8];
-static char cache[PATH_MAX], warning[2 * PATH_MAX];
+static char cache[PATH_MAX], packaged[PATH_MAX], warning[2 * PATH_MAX];
 static struct unpacked_store store;
 
 static void note(void *context, const char *message)
@@ -62,7 +62,8 @@ static void begin(void)
 
     CHECK(getcwd(here, sizeof(here)));
     snprintf(cache, sizeof(cache), "%s/%lu/kernels", here, seed);
-    store = (struct unpacked_store){ cache, 8, 1 << 20, 0, note };
+    snprintf(packaged, sizeof(packaged), "%s/", here);
+    store = (struct unpacked_store){ cache, packaged, 8, 1 << 20, 1 << 20, 0, note };
     for ( unsigned int i = 0; i < 8; i++ )
         make_kernel(i, 16 + below(2000));
     *warning = '\0';
@@ -224,6 +225,20 @@ static void beside(void)
     put_file("unpacked-vmlinuz", file, size, below(2) ? 99 : 100);
     CHECK(find(kernel, "vmlinuz") && find(kernel, "link") && !find(kernel, NULL) && !*warning);
 
+    store.packaged = "/elsewhere/";
+    CHECK(!find(kernel, "vmlinuz") && !*warning);
+    store.packaged = packaged;
+
+    if ( !geteuid() )
+    {
+        CHECK(!chown("vmlinuz", 1, 1) && !chown("unpacked-vmlinuz", 1, 1));
+        CHECK(!find(kernel, "vmlinuz") && warned("other users"));
+        CHECK(!chown("vmlinuz", 0, 0) && !chown("unpacked-vmlinuz", 0, 0));
+    }
+
+    CHECK(!truncate("unpacked-vmlinuz", 1ULL << 30));
+    CHECK(!find(kernel, "vmlinuz") && warned("too large"));
+
     CHECK(!chmod("unpacked-vmlinuz", below(2) ? 0620 : 0602));
     CHECK(!find(kernel, "vmlinuz") && warned("other users"));
     CHECK(!rename("unpacked-vmlinuz", "elsewhere") && !chmod("elsewhere", 0600));
@@ -329,15 +344,18 @@ static void obstacles(void)
     begin();
     keep(other);
 
-    store.max_bytes = HEADER;
+    /* An entry that is refused evicts no other. */
+    store.max_entries = 1;
+    store.max_entry_bytes = HEADER;
     keep(kernel);
     CHECK(warned("too large"));
-    store.max_bytes = 1 << 20;
+    store.max_entry_bytes = 1 << 20;
 
     store.keep_free = 1ULL << 62;
     keep(kernel);
-    CHECK(warned("No space left"));
+    CHECK(warned("No space left") && find(other, NULL));
     store.keep_free = 0;
+    store.max_entries = 8;
 
     /* The write fails part of the way through. */
     signal(SIGXFSZ, SIG_IGN);
