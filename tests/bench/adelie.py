@@ -63,6 +63,13 @@ def _ordinary(drivers: Iterable[Path]) -> list[Path]:
     return [BUILD / "ordinary-drivers" / path.name for path in drivers]
 
 
+def _run_processes(guest: Agent, meter: Meter, workload: Workload) -> list[float]:
+    size = workload.mib << 20
+    guest.run(f"for _ in $(seq {PROCESSES}); do {workload.command} {size} {1 + ROUNDS}; done")
+    costs = [each["instructions"] / size for each in meter.take()]
+    return [fmean(costs[first : first + ROUNDS]) for first in range(1, len(costs), 1 + ROUNDS)]
+
+
 def _measure(guest: Agent, meter: Meter, workloads: Mapping[str, Workload], setting: Setting, table: Table) -> None:
     for name, workload in workloads.items():
         costs = _run_processes(guest, meter, workload)
@@ -78,7 +85,9 @@ def _measure_devices(scratch: Path, setting: Setting, table: Table) -> None:
     drivers = drivers if moving else _ordinary(drivers)
     options = *qemu_options(scratch), "-cpu", f"{cpu},+rdrand"
     with with_devices(Kernel().folder / "vmlinuz", drivers, scratch, args, options, [marked_work()]) as guest:
-        guest.run(f"{SET_UP_DEVICES}/marked-work sink; {_FAR} /marked-work sink")
+        # QEMU translates a module again after each move, so they hold still while the boot's background work ends.
+        set_period(guest, 0)
+        guest.run(f"{SET_UP_DEVICES}/marked-work sink; {_FAR} /marked-work sink; sleep 30")
         set_period(guest, PERIOD_MS)
         _measure(guest, meter, DEVICE_WORKLOADS, setting, table)
 
