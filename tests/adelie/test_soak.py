@@ -59,10 +59,12 @@ def usage(guest):
     return found["MemTotal"] - found["MemFree"] - 28 * report(guest)["stacks"]
 
 
-def test_soak(kernel, tmp_path):
+@pytest.mark.parametrize("preempt", ["voluntary", "full"])
+def test_soak(kernel, tmp_path, preempt):
+    """Modules make brief calls only on a kernel that does not preempt."""
     drivers, args = (
         kernel.drivers(*DEVICE_DRIVERS),
-        "xenveil.require=adelie sysctl.vm.percpu_pagelist_high_fraction=9999",
+        f"preempt={preempt} xenveil.require=adelie sysctl.vm.percpu_pagelist_high_fraction=9999",
     )
     with with_devices(kernel.folder / "vmlinuz", drivers, tmp_path, args, ("-smp", "2")) as guest:
         guest.run(SET_UP_DEVICES, 600)
