@@ -46,7 +46,8 @@ def test_signed_and_compressed_module_moves(kernel, tmp_path):
     files = [packed, tmp_path / "changed.ko", Kernel().folder.parent / "probes/guest-probe"]
     with PlainGuest(kernel.folder / "vmlinuz", make_initrd(tmp_path / "initrd", files=files)) as guest:
         assert "rejected" in guest.attempt("insmod /changed.ko").output
-        assert guest.run(f"/guest-probe insmod /{packed.name}; sleep 0.3") == "0"
+        assert guest.run(f"/guest-probe insmod /{packed.name}") == "0"
+        guest.run("for _ in 1 2 3; do : </dev/fuse; sleep 0.2; done")
         assert moves(guest)["fuse"] > 2
         assert "no symbol version" not in guest.run("dmesg")
 
