@@ -85,7 +85,7 @@ static struct xenbus_watch watch = { .node = "domid", .callback = on_new_domain 
 
 static void on_audit(struct xenbus_watch *watch, const char *path, const char *token)
 {
-	adelie_wake();
+	adelie_note_use();
 }
 
 /* "xenveil audit" writes to this node, so that it can see the modules of an idle guest move. */

@@ -78,6 +78,11 @@ def mapping(guest, address):
     return tuple(numbers(guest, "mapping", address)) or None
 
 
+def move_from_the_other_cpu(guest):
+    """The thread that moves modules gets a real-time priority first, because a deadline task cannot be pinned."""
+    guest.run("taskset -p 2 $PPID; /guest-probe fifo $(pidof adelie); taskset -p 1 $(pidof adelie)")
+
+
 @both_ways_known
 def test_code_stack_and_key_change(guest, moving):
     first = numbers(guest, "where")
@@ -139,14 +144,22 @@ def mover_switches(guest):
     return sum(map(int, re.findall(r"ctxt_switches:\s+(\d+)", guest.run("cat /proc/$(pidof adelie)/status"))))
 
 
+def last_address_stays_mapped(guest, call):
+    """Makes the call, notes the code's address, and looks for it again after less than two idle periods."""
+    script = "ask() { exec 3<>/sys/kernel/debug/mover; echo $* >&3; cat <&3; echo; exec 3<&-; }\n"
+    return bool(guest.run(f"{script}ask {call} >/dev/null; code=$(ask where); usleep 35000; ask mapping ${{code%% *}}"))
+
+
 def test_modules_rest_after_a_last_move_and_resume_within_a_period(boot):
     """The guest's clock counts instructions, so a busy machine delays no move."""
     with boot(options=("-smp", "1", "-icount", "shift=2,sleep=off")) as guest:
-        guest.run("insmod /mover.ko; sleep 1")
-        for call in "where 0", "stay 64":
-            script = "ask() { exec 3<>/sys/kernel/debug/mover; echo $* >&3; cat <&3; echo; exec 3<&-; }\n"
-            script += f"ask {call} >/dev/null; code=$(ask where); usleep 35000; ask mapping ${{code%% *}}"
-            assert guest.run(script) == ""
+        guest.run("insmod /unmoved.ko")
+        assert last_address_stays_mapped(guest, "where 0")
+        assert numbers(guest, "stay", 50)[0] > 22_000
+
+        guest.run("rmmod mover; insmod /mover.ko; sleep 1")
+        assert not last_address_stays_mapped(guest, "where 0")
+        assert not last_address_stays_mapped(guest, "stay 64")
 
         guest.run("sleep 0.1")
         before = mover_switches(guest), moves(guest)
@@ -303,6 +316,20 @@ def test_wrappers_can_be_traced_and_moving_code_refuses_a_probe(guest):
     assert "null_ioctl.moving [mover] moves" in guest.run("dmesg")
 
 
+def test_brief_calls_outlast_a_tracer_that_hooks_their_returns(boot):
+    """With two tracers on a function, ftrace uses no trampoline. Under KHide it never does."""
+    with boot("adelie.period_ms=1") as guest:
+        guest.run(
+            "insmod /mover.ko; cd /sys/kernel/debug/tracing; mkdir instances/second\n"
+            "echo '_raw_spin_lock _raw_spin_unlock' | tee set_ftrace_filter >instances/second/set_ftrace_filter\n"
+            "echo function_graph >current_tracer; echo function >instances/second/current_tracer"
+        )
+        move_from_the_other_cpu(guest)
+        assert (numbers(guest, "brief", 300), numbers(guest, "long", 4)) == ([300, 0], [1])
+        assert "_raw_spin_lock" in guest.run("head -n 20 /sys/kernel/debug/tracing/trace")
+        assert_healthy(guest)
+
+
 def test_only_calls_that_cannot_sleep_are_brief():
     names = tool("nm", "--just-symbols", PROBES / "mover.ko").decode().split()
     brief = {name.removesuffix(".usual") for name in names if name.endswith(".usual")}
@@ -346,9 +373,8 @@ def test_each_mitigation_stays_in_force(boot, mitigation):
             # A kernel that preempts has no use for cond_resched().
             assert ask(guest, "shortcuts") == f"1 0 0 {'preempt=full' not in args:d}"
             if "preempt=full" not in args:
-                # The probe spins without yielding, so the thread that moves modules needs the other CPU. That thread
-                # gets a real-time priority first, because a deadline task cannot be pinned.
-                guest.run("taskset -p 2 $PPID; /guest-probe fifo $(pidof adelie); taskset -p 1 $(pidof adelie)")
+                # The probe spins without yielding.
+                move_from_the_other_cpu(guest)
             assert numbers(guest, "spin", places) == numbers(guest, "brief", places) == [places, 0]
             assert numbers(guest, "stale", 100 if module == "unmoved" else 10_000) == [module == "mover"]
         assert numbers(guest, "long", 4) == [1]

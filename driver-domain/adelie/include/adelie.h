@@ -77,8 +77,8 @@ static __always_inline bool adelie_page_fault(struct pt_regs *regs, enum adelie_
 	return unlikely(trap) && __adelie_page_fault(regs, trap, address);
 }
 
-/* Is a module waiting for the running code to return? The CPU must not switch tasks then. */
-static __always_inline bool adelie_in_brief_call(void)
+/* Is the CPU in a module, or in a brief call out of one? It must not switch tasks then. */
+static __always_inline bool adelie_holds_generation(void)
 {
 	return this_cpu_read(adelie_running);
 }
@@ -142,8 +142,8 @@ void adelie_remove_module(struct module *mod);
 /* mm/vmalloc.c: frees an area that is in no TLB, and so needs no flush. */
 void free_flushed_vm_area(struct vm_struct *area);
 
-/* Has the modules move once, even if they are at rest. */
-void adelie_wake(void);
+/* Ends a rest, as a call into a module does. It can be called in any context. */
+void adelie_note_use(void);
 
 bool adelie_in_force(void);
 
@@ -162,7 +162,7 @@ static __always_inline enum adelie_trap adelie_park(struct pt_regs *regs) { retu
 static __always_inline void adelie_resume(struct pt_regs *regs, enum adelie_trap trap) {}
 static __always_inline bool adelie_page_fault(struct pt_regs *regs, enum adelie_trap trap,
 					      unsigned long address) { return false; }
-static __always_inline bool adelie_in_brief_call(void) { return false; }
+static __always_inline bool adelie_holds_generation(void) { return false; }
 static inline void adelie_abandon_call(void) {}
 static __always_inline unsigned long adelie_shift_at(unsigned long ip) { return 0; }
 static inline unsigned long adelie_home_of(unsigned long address) { return address; }
@@ -188,7 +188,7 @@ static inline int adelie_add_module(struct module *mod, const struct load_info *
 				    const char *why_fixed) { return 0; }
 static inline void adelie_settle_module(struct module *mod) {}
 static inline void adelie_remove_module(struct module *mod) {}
-static inline void adelie_wake(void) {}
+static inline void adelie_note_use(void) {}
 static inline bool adelie_in_force(void) { return false; }
 static inline bool adelie_require(void) { return false; }
 static inline void adelie_describe(struct seq_buf *text, unsigned int *next) {}

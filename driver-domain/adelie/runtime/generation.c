@@ -160,12 +160,12 @@ int adelie_move(struct adelie_module *m)
 }
 
 /* Adds the last move to the module's figures, and returns whether it was late. */
-bool adelie_count_move(struct adelie_module *m, ktime_t period, ktime_t rest_ended)
+bool adelie_count_move(struct adelie_module *m, ktime_t period)
 {
 	ktime_t now = current_of(m)->born, last = other_of(m)->born;
-	bool late = m->on_beat && now - max(last, rest_ended) > 2 * period;
+	bool late = m->on_beat && now - max(last, adelie_rest_ended) > 2 * period;
 
-	if (m->on_beat && rest_ended < last)
+	if (m->on_beat && adelie_rest_ended < last)
 		m->period_ns = m->period_ns ? (7 * m->period_ns + now - last) / 8 : now - last;
 	m->late_moves += late;
 	m->on_beat = true;

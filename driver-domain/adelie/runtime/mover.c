@@ -5,7 +5,6 @@
 #include <linux/hrtimer.h>
 #include <linux/kthread.h>
 #include <linux/moduleparam.h>
-#include <linux/suspend.h>
 #include <linux/xenveil.h>
 
 #include <uapi/linux/sched/types.h>
@@ -20,20 +19,14 @@
 #define REPORT_MS	5000
 
 unsigned int adelie_period_ms = 20;
-ktime_t adelie_rest_ended;
 
 static struct task_struct *mover;
-static bool plans_changed, suspending;
+static bool plans_changed;
 
 /* The page tables of a PV guest are not its own to write. */
 bool adelie_available(void)
 {
 	return !cpu_feature_enabled(X86_FEATURE_XENPV);
-}
-
-void adelie_wake(void)
-{
-	adelie_note_use();
 }
 
 /*
@@ -73,7 +66,7 @@ static bool run_round(void)
 
 	scoped_guard(adelie)
 		if (adelie_period_ms || adelie_round_is_due())
-			done = adelie_run_round(ms_to_ktime(adelie_period_ms), adelie_rest_ended);
+			done = adelie_run_round(ms_to_ktime(adelie_period_ms));
 
 	cpus_read_unlock();
 	return done;
@@ -93,12 +86,16 @@ static int keep_moving(void *unused)
 		bool in_a_row, used;
 
 		if (!busy)
-			WRITE_ONCE(adelie_rest_ended, adelie_wait_for_use());
+			adelie_wait_for_use();
 
 		step = ms_to_ktime(READ_ONCE(adelie_period_ms) ?: STILL_MS);
 		in_a_row = adelie_rest_ended < deadline + step;
 		if (READ_ONCE(adelie_period_ms))
 			report_now_and_then();
+
+		/* A round may come early, and a rest may then end before its deadline. */
+		if (!busy)
+			deadline = min(deadline, adelie_rest_ended);
 
 		/* Even when the mover is late, it leaves other tasks half a period. */
 		deadline = max(deadline + step, ktime_get() + step / 2);
@@ -110,15 +107,15 @@ static int keep_moving(void *unused)
 		}
 
 		used = adelie_forget_use();
-		busy = !run_round() || (used && in_a_row) || READ_ONCE(suspending);
+		busy = !run_round() || (used && in_a_row);
 	}
 
 	return 0;
 }
 
 /*
- * The interrupt that ends a rest would be lost on a CPU that is going down, or in a
- * suspend. So the mover is woken beforehand, and does not rest until that is over.
+ * The interrupt that ends a rest would be lost on a CPU that is going down. So the
+ * mover is woken beforehand, and does not rest until that is over.
  */
 static int cpu_goes_down(unsigned int cpu)
 {
@@ -126,21 +123,12 @@ static int cpu_goes_down(unsigned int cpu)
 	return 0;
 }
 
-static int power_notify(struct notifier_block *block, unsigned long event, void *unused)
-{
-	WRITE_ONCE(suspending, event == PM_SUSPEND_PREPARE || event == PM_HIBERNATION_PREPARE ||
-			       event == PM_RESTORE_PREPARE);
-	adelie_note_use();
-	return NOTIFY_DONE;
-}
-
-static struct notifier_block power_block = { .notifier_call = power_notify };
-
 /*
  * Only SCHED_DEADLINE outranks every real-time process. The mover reserves its
  * share of the CPU at boot, before a process can have taken it. The share is far
  * more than a round needs, because waiting for a preempted vCPU counts against it
- * too, and an overrun delays later rounds.
+ * too, and an overrun delays later rounds. With a deadline short of the period, the
+ * scheduler frees the share as the mover sleeps, and sets no timer to do so later.
  */
 static int __init create_mover(void)
 {
@@ -148,7 +136,7 @@ static int __init create_mover(void)
 		.sched_policy = SCHED_DEADLINE,
 		.sched_flags = SCHED_FLAG_RECLAIM,
 		.sched_runtime = 1250 * NSEC_PER_USEC,
-		.sched_deadline = 5 * NSEC_PER_MSEC,
+		.sched_deadline = 4900 * NSEC_PER_USEC,
 		.sched_period = 5 * NSEC_PER_MSEC,
 	};
 	struct task_struct *task;
@@ -159,7 +147,6 @@ static int __init create_mover(void)
 
 	task = kthread_create(keep_moving, NULL, "adelie");
 	err = PTR_ERR_OR_ZERO(task) ?: sched_setattr_nocheck(task, &policy) ?:
-	      register_pm_notifier(&power_block) ?:
 	      cpuhp_setup_state_nocalls(CPUHP_AP_ONLINE_DYN, "adelie:online", NULL, cpu_goes_down);
 	if (err < 0)
 		panic("Adelie: cannot start the thread that moves modules (%d)", err);

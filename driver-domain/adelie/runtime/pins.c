@@ -24,6 +24,9 @@ void adelie_pin(struct pt_regs *regs)
 	if (this_cpu_inc_return(adelie_pins) == 1 && !in_adelie_enter(regs->ip)) {
 		this_cpu_write(pinned_regs, regs);
 		this_cpu_write(pinned_token, this_cpu_read(adelie_running));
+
+		/* A lagging CPU cannot check in under a second pin, as in this trap's softirq. */
+		adelie_check_in();
 	}
 }
 
@@ -44,12 +47,23 @@ void adelie_abandon_call(void)
 	this_cpu_write(adelie_detached.return_address, 0);
 }
 
+/* A tracer that hooks a return reads the address, and replaces it only later. */
+static bool in_tracer(void)
+{
+#ifdef CONFIG_TRACING
+	return current->trace_recursion;
+#else
+	return false;
+#endif
+}
+
 /* Looks for the plain return address of a brief call, and takes it off the stack. */
 static bool detach(const struct adelie_module *m, unsigned long token, struct pt_regs *regs)
 {
 	struct unwind_state state;
 
-	if (token != READ_ONCE(m->generations[token % 2].token) || !core_kernel_text(regs->ip))
+	if (token != READ_ONCE(m->generations[token % 2].token) ||
+	    !core_kernel_text(regs->ip) || in_tracer())
 		return false;
 
 	for (__unwind_start(&state, current, regs, NULL);

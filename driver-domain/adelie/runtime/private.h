@@ -6,9 +6,10 @@
  *   module.c status.c		loading and unloading; /proc/adelie
  *   mover.c			the thread that decides when modules move
  *   round.c			one move of all modules
- *   generation.c entry.S	one move of one module; calls into and out of it
+ *   generation.c		one move of one module
+ *   entry.S land.S		calls into and out of a module; returns from detached ones
  *   gates.c frames.c		thunks and direct jumps; calls in progress
- *   pins.c land.S		the CPUs that may return into an old generation
+ *   pins.c			the CPUs that may return into an old generation
  *   stacks.c unwind.c		random stacks; from a moved address to its home
  *   window.c			the life of a random address
  *   arena.c near.c		its page tables, far from the kernel or near it
@@ -230,14 +231,13 @@ int adelie_prepare_generations(struct adelie_module *m);
 void adelie_free_generations(struct adelie_module *m);
 u64 adelie_places(void);
 int adelie_move(struct adelie_module *m);
-bool adelie_count_move(struct adelie_module *m, ktime_t period, ktime_t rest_ended);
+bool adelie_count_move(struct adelie_module *m, ktime_t period);
 void adelie_flush_generations(struct adelie_module *m);
 void adelie_generations_are_flushed(struct adelie_module *m);
 void adelie_retire(struct adelie_module *m);
 
 /* mover.c */
 extern unsigned int adelie_period_ms;
-extern ktime_t adelie_rest_ended;
 bool adelie_available(void);
 
 /* near.c */
@@ -254,7 +254,7 @@ void adelie_unpin(void);
 void adelie_check_in(void);
 
 /* round.c */
-bool adelie_run_round(ktime_t period, ktime_t rest_ended);
+bool adelie_run_round(ktime_t period);
 bool adelie_round_is_due(void);
 void adelie_restart_beat(void);
 int adelie_start_moving(struct adelie_module *m);
@@ -276,9 +276,9 @@ void adelie_flush_page(unsigned long address);
 
 /* use.c. The flag is set while no module code has run since the last round began. */
 extern unsigned long adelie_unused;
-void adelie_note_use(void);
+extern ktime_t adelie_rest_ended;	/* when module code first ran after the last rest */
 bool adelie_forget_use(void);
-ktime_t adelie_wait_for_use(void);
+void adelie_wait_for_use(void);
 
 /* window.c */
 int adelie_init_window(struct adelie_window *window, unsigned int nr_pages, bool near);

@@ -85,15 +85,32 @@ static bool finish_last_round(void)
 	return finish_round();
 }
 
-/*
- * With a @period of 0, only the stacks are replaced. @rest_ended is when module code
- * first ran after the last rest. Returns false if another round has to follow even
- * if no module code runs.
- */
-bool adelie_run_round(ktime_t period, ktime_t rest_ended)
+/* Returns whether every module has moved, and sets @late if one of them was late. */
+static bool move_all(ktime_t period, bool *late)
 {
 	struct adelie_module *m;
-	bool all_moved = true, late = false;
+	bool all_moved = true;
+
+	list_for_each_entry(m, &moving, moving) {
+		if (adelie_move(m)) {
+			pr_warn_ratelimited("no room to move %s\n", m->mod->name);
+			all_moved = false;
+		} else {
+			*late |= adelie_count_move(m, period);
+		}
+	}
+
+	return all_moved;
+}
+
+/*
+ * With a @period of 0, only the stacks are replaced. Returns false if another round
+ * has to follow even if no module code runs.
+ */
+bool adelie_run_round(ktime_t period)
+{
+	struct adelie_module *m;
+	bool all_moved, late = false;
 
 	lockdep_assert_held(&adelie_lock);
 	if (list_empty(&moving))
@@ -103,18 +120,7 @@ bool adelie_run_round(ktime_t period, ktime_t rest_ended)
 
 	/* The stacks come before the code, since allocating them may have to wait for memory. */
 	adelie_offer_stacks();
-
-	list_for_each_entry(m, &moving, moving) {
-		if (!period)
-			break;
-
-		if (adelie_move(m)) {
-			pr_warn_ratelimited("no room to move %s\n", m->mod->name);
-			all_moved = false;
-		} else {
-			late |= adelie_count_move(m, period, rest_ended);
-		}
-	}
+	all_moved = !period || move_all(period, &late);
 
 	/* A CPU must see the new tokens by the time that it finds itself in the list. */
 	smp_mb();
@@ -170,7 +176,7 @@ int adelie_start_moving(struct adelie_module *m)
 	adelie_retire(m);
 	list_add_tail(&m->moving, &moving);
 	if (list_is_singular(&moving))
-		adelie_run_round(0, 0);
+		adelie_run_round(0);
 	return 0;
 }
 

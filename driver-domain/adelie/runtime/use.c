@@ -6,11 +6,13 @@
 
 #include <linux/irq_work.h>
 #include <linux/rcuwait.h>
+#include <linux/syscore_ops.h>
 #include <linux/timekeeping.h>
 
 #include "private.h"
 
 unsigned long adelie_unused;
+ktime_t adelie_rest_ended;
 
 static ktime_t first_use;
 static struct rcuwait waiter = __RCUWAIT_INITIALIZER(waiter);
@@ -41,9 +43,27 @@ bool adelie_forget_use(void)
 	return !xchg(&adelie_unused, true);
 }
 
-/* Sleeps without a timer until module code has run, and returns when it did. */
-ktime_t adelie_wait_for_use(void)
+/* Sleeps without a timer until module code has run. */
+void adelie_wait_for_use(void)
 {
 	rcuwait_wait_event(&waiter, !smp_load_acquire(&adelie_unused), TASK_IDLE); /* see xchg() */
-	return READ_ONCE(first_use);
+	WRITE_ONCE(adelie_rest_ended, READ_ONCE(first_use));
 }
+
+/* The interrupt that wakes the waiter may be lost in a suspend, so it is raised again. */
+static void raise_again(void *unused)
+{
+	arch_irq_work_raise();
+}
+
+static const struct syscore_ops resume_ops = { .resume = raise_again };
+static struct syscore resumes = { .ops = &resume_ops };
+
+/* This comes after the APIC's own registration, and so resumes after it. */
+static int __init watch_resumes(void)
+{
+	if (adelie_available())
+		register_syscore(&resumes);
+	return 0;
+}
+late_initcall(watch_resumes);
