@@ -18,7 +18,7 @@ from .meter import Meter
 
 ROUNDS = 4
 SHOWN = 60
-# This is SAMPLE_TICKS in lab/bochs/5-meter.patch.
+# This is SAMPLE_TICKS in lab/bochs/meter.cc.
 INSTRUCTIONS_A_SAMPLE = 499
 XEN = range(0xFFFF82D000000000, 0xFFFF82D100000000)
 IMAGE_START = 0xFFFFFFFF80000000

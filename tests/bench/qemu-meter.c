@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
  * A plugin for QEMU that counts between the marks of marked-work.c, as
- * lab/bochs/5-meter.patch does for Bochs. All CPUs must share one thread.
+ * lab/bochs/meter.cc does for Bochs. All CPUs must share one thread.
  * It appends a line for each CPU to the file that its argument log= names.
  */
 
