@@ -57,7 +57,7 @@ def write(path: Path, out: Path) -> None:
     if not bzimage:
         raise XenveilError(f"{str(path)!r} is not packed; name the bzImage (vmlinuz)")
     payload = without_padding(bytearray(kernel.payload))
-    outputs.write_secret(out, [header(path.read_bytes(), payload), payload])
+    outputs.write_secret(out, [header(bytes(bzimage.file), payload), payload])
 
 
 if __name__ == "__main__":

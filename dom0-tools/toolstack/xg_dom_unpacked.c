@@ -70,7 +70,7 @@ int xc_dom_parse_unpacked(struct xc_dom_image *dom, const char *path)
      * The bzImage is a shared mapping.  Whoever may write to its file could
      * have one kernel decompressed, and then stored as the copy of another.
      */
-    bytes = source.size < MAX_BYTES ? malloc(source.size) : NULL;
+    bytes = source.size < MAX_ENTRY_BYTES ? malloc(source.size) : NULL;
     if ( !bytes || xc_dom_register_external(dom, bytes, source.size) )
     {
         free(bytes);

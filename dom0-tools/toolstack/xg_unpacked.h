@@ -5,7 +5,7 @@
  *
  *   struct unpacked_header
  *   uint8_t payload[payload_size]  the ELF file, with its plan and relocations
- *   uint8_t source[source_size]    the bzImage itself; only in the cache
+ *   uint8_t source[]               the bzImage itself; only in the cache
  *
  * XXH3 shows damage and staleness, but anybody can make two files with one
  * digest.  A guest with a boot loader chooses its kernel's bytes, so an entry

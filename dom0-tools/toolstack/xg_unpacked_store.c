@@ -15,6 +15,7 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -281,6 +282,18 @@ static int write_entry(int folder, struct unpacked_source *source,
     return error;
 }
 
+/* A write past the process's own limit would end it with SIGXFSZ. */
+static uint64_t largest_entry(const struct unpacked_store *store)
+{
+    struct rlimit limit;
+
+    if ( !getrlimit(RLIMIT_FSIZE, &limit) &&
+         limit.rlim_cur < store->max_entry_bytes )
+        return limit.rlim_cur;
+
+    return store->max_entry_bytes;
+}
+
 /* The caller holds the lock.  Returns 0 or an errno. */
 static int add_entry(const struct unpacked_store *store, DIR *folder,
                      struct unpacked_source *source, const void *payload,
@@ -289,7 +302,7 @@ static int add_entry(const struct unpacked_store *store, DIR *folder,
     uint64_t wanted = sizeof(struct unpacked_header) + size + source->size;
     struct statvfs disk;
 
-    if ( wanted > store->max_entry_bytes )
+    if ( wanted > largest_entry(store) )
         return EFBIG;
 
     /* A writer that was killed has left its file. */
@@ -344,7 +357,11 @@ void unpacked_keep(const struct unpacked_store *store,
     if ( folder )
         closedir(folder);
 
-    if ( error )
+    if ( error == EFBIG )
+        warn(store, "the kernel is too large for %s, so starts are slower; the "
+             "cache and \"ulimit -f\" allow an entry %"PRIu64" KiB",
+             store->cache, largest_entry(store) >> 10);
+    else if ( error )
         warn(store, "the kernel cannot be cached in %s (%s), so starts are "
              "slower; make room there, or turn the cache off with a link to "
              "/dev/null in its place", store->cache, strerror(error));

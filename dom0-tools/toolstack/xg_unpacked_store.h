@@ -20,10 +20,10 @@
 
 struct unpacked_store {
     const char *cache;          /* the folder, by its absolute path */
-    const char *packaged;       /* the same, with a slash at its end */
+    const char *packaged;       /* the packages' folder, with a final slash */
     unsigned int max_entries;
     uint64_t max_bytes;
-    uint64_t max_entry_bytes;   /* so that no one guest empties the cache */
+    uint64_t max_entry_bytes;   /* so that no one start empties the cache */
     uint64_t keep_free;         /* the bytes to leave on the cache's disk */
     void (*warn)(void *context, const char *message);
     void *context;

@@ -4,7 +4,6 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <signal.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -357,14 +356,18 @@ static void obstacles(void)
     store.keep_free = 0;
     store.max_entries = 8;
 
-    /* The write fails part of the way through. */
-    signal(SIGXFSZ, SIG_IGN);
+    /* A write past this limit would be fatal. */
     getrlimit(RLIMIT_FSIZE, &old);
     small = (struct rlimit){ below(HEADER + kernel->size + kernel->source.size), old.rlim_max };
     setrlimit(RLIMIT_FSIZE, &small);
     keep(kernel);
     setrlimit(RLIMIT_FSIZE, &old);
-    CHECK(warned("cannot be cached"));
+    CHECK(warned("ulimit -f"));
+
+    /* The last step fails, and leaves no partial file. */
+    CHECK(!mkdir(entry_of(kernel), 0700));
+    keep(kernel);
+    CHECK(warned("cannot be cached") && count_files(NULL) == 1 && !rmdir(entry_of(kernel)));
 
     lock = open(cache, O_RDONLY);
     CHECK(!flock(lock, LOCK_EX));

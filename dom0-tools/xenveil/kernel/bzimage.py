@@ -26,7 +26,7 @@ def _word(data: bytearray, at: int) -> int:
 
 class BzImage:
     def __init__(self, file: bytearray, payload: loader.Payload):
-        self._file = file
+        self.file = file
         self._start: int = payload.offset
         self._end: int = payload.offset + payload.size
         self._unpacked_size: int = payload.unpacked_size
@@ -48,7 +48,7 @@ class BzImage:
         self._has_crc = release is not None and (int(release[1]), int(release[2])) < FIRST_WITHOUT_CRC
 
     def _unsigned(self) -> bytearray:
-        image = self._file[: self._size]
+        image = self.file[: self._size]
         if self._pe is not None:
             struct.pack_into("<I", image, self._pe + PE_CHECKSUM, 0)
             struct.pack_into("<Q", image, self._pe + PE_CERTIFICATES, 0)
@@ -60,15 +60,15 @@ class BzImage:
         They are found by their values, so the result is None if somebody has swapped the payload.
         """
         lengths = struct.pack("<II", self._end - self._start, self._unpacked_size)
-        at = self._file.find(lengths, self._end, self._size)
-        return at if 0 <= at == self._file.rfind(lengths, self._end, self._size) else None
+        at = self.file.find(lengths, self._end, self._size)
+        return at if 0 <= at == self.file.rfind(lengths, self._end, self._size) else None
 
     def unpack(self) -> bytearray:
         # LZ4 has no checksum, so the image's own CRC stands in. The other compressions notice damage by themselves.
         needs_crc = self.compression.name == "lz4" and self._has_crc and self._find_lengths()
         if needs_crc and zlib.crc32(self._unsigned()) != 0xFFFFFFFF:
             raise loader.error("CORRUPT")
-        return self.compression.unpack(bytes(memoryview(self._file)[self._start : self._end]), self._unpacked_size)
+        return self.compression.unpack(bytes(memoryview(self.file)[self._start : self._end]), self._unpacked_size)
 
     def repack(self, payload: bytes) -> bytearray:
         """The decompressor is linked around its payload, so the new one must fit where the old one was."""
