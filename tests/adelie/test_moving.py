@@ -201,6 +201,16 @@ def test_no_task_finds_what_another_has_left_on_a_stack(guest, period):
         assert int(by_one, 16) > 1000
 
 
+def test_tasks_that_take_turns_keep_their_own_stacks(guest):
+    """A task that finds its marks again shows that its stack was not cleared for the other one."""
+    set_period(guest, 1)
+    keep_in_use(guest, 2)
+    set_period(guest, 0)
+    stain = "exec 3<>/sys/kernel/debug/mover; echo stain >&3; read n <&3 || :; echo $n"
+    _, other, again = guest.run(f"taskset -p 1 $$ >/dev/null; {stain}; sh -c '{stain}'; {stain}").split()
+    assert (int(other, 16), int(again, 16) > 1000) == (0, True)
+
+
 @both_ways
 def test_each_system_call_starts_at_its_own_offset(guest):
     """There are 64 offsets, so 16 calls get five or fewer different ones less than once in a million runs."""

@@ -15,7 +15,7 @@ CALLS = ("A brief call out", "A call out that may sleep", "A call in")
 # The linker marks both ends of a section whose name is a word of C.
 SECTIONS = {".return_sites": "return_sites", ".retpoline_sites": "retpoline_sites", ".text..stubs": "moving"}
 # Only a move, or a new user of a stack, leads to these.
-UNUSED = ("adelie_note_use", "adelie_hand_over_stack", "adelie_rekey_call", "adelie_decrypt")
+UNUSED = ("adelie_note_use", "adelie_claim_stack", "adelie_rekey_call", "adelie_decrypt")
 
 
 def _build(folder: Path, moving: str) -> Path:

@@ -42,8 +42,9 @@
 	.endr
 .endm
 
+/* The first argument points to the saved %rax. */
 .macro STACK_AND_USER
-	mov	%rax, %rdi
+	lea	8 * 8(%rsp), %rdi
 	mov	%r15, %rsi
 .endm
 
@@ -129,7 +130,7 @@ SYM_INNER_LABEL(adelie_entered, SYM_L_GLOBAL)
 	jmp	.Lleave
 
 .Lnew_user:
-	CALL_SAVING adelie_hand_over_stack, STACK_AND_USER
+	CALL_SAVING adelie_claim_stack, STACK_AND_USER
 	jmp	.Lswitch
 
 .Lmiss:

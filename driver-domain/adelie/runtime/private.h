@@ -261,7 +261,7 @@ int adelie_start_moving(struct adelie_module *m);
 void adelie_stop_moving(struct adelie_module *m);
 
 /* stacks.c */
-void adelie_hand_over_stack(struct adelie_stack_top *top, unsigned long user);
+void adelie_claim_stack(struct adelie_stack_top **taken, unsigned long user);
 bool adelie_stacks_ran_out(void);
 void adelie_offer_stacks(void);
 void adelie_swap_stacks(void);

@@ -112,7 +112,7 @@ static struct adelie_stack *take_spare(void)
  * Erases what the last user has left. Most calls stay within one page, so only the
  * pages that the page tables show as dirty are cleared.
  */
-__visible notrace void adelie_hand_over_stack(struct adelie_stack_top *top, unsigned long user)
+static notrace void hand_over(struct adelie_stack_top *top, unsigned long user)
 {
 	const struct adelie_window *window = &top->stack->window;
 
@@ -126,9 +126,45 @@ __visible notrace void adelie_hand_over_stack(struct adelie_stack_top *top, unsi
 	top->user = user;
 }
 
+/* Puts @top back in exchange for a stack that needs no clearing, if one of the next few is such. */
+static notrace struct adelie_stack_top *trade(struct adelie_stack_top *top, unsigned long user)
+{
+	struct adelie_pool *pool = this_cpu_ptr(&adelie_pool);
+	struct adelie_stack_top **link = &pool->free;
+
+	/* An interrupt may bring a new pool, and may have done so since @top was taken. */
+	guard(irqsave)();
+	if (!top->user || top->epoch != pool->epoch)
+		return top;
+
+	for (int i = 1; i < MIN_POOL && (long)*link < 0; i++, link = &(*link)->next) {
+		struct adelie_stack_top *other = *link;
+
+		if (!other->user || other->user == user) {
+			top->next = other->next;
+			*link = top;
+			other->next = pool->free;
+			return other;
+		}
+	}
+
+	return top;
+}
+
+/*
+ * entry.S has @taken a stack whose last user was not @user. Without a trade, tasks
+ * that take turns in a module would have one stack cleared at every turn.
+ */
+__visible notrace void adelie_claim_stack(struct adelie_stack_top **taken, unsigned long user)
+{
+	*taken = trade(*taken, user);
+	if ((*taken)->user != user)
+		hand_over(*taken, user);
+}
+
 static void retire(struct adelie_stack *stack)
 {
-	adelie_hand_over_stack(top_of((void *)stack->window.address), 0);
+	hand_over(top_of((void *)stack->window.address), 0);
 	adelie_close_window(&stack->window);
 	__llist_add(&stack->node, &retired);
 }
