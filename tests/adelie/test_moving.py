@@ -340,6 +340,21 @@ def test_brief_calls_outlast_a_tracer_that_hooks_their_returns(boot):
         assert_healthy(guest)
 
 
+def test_stopped_tracer_holds_up_no_move(boot):
+    """A graph that starts in an interrupt leaves a flag on the interrupted shell, and its children inherit that."""
+    with boot("adelie.period_ms=1") as guest:
+        guest.run("insmod /mover.ko")
+        move_from_the_other_cpu(guest)
+        traced, moved = guest.run(
+            "cd /sys/kernel/debug/tracing; echo hrtimer_interrupt | tee set_ftrace_filter >set_graph_function\n"
+            "echo function_graph >current_tracer; n=0; while [ $n -lt 5000 ]; do n=$((n + 1)); done\n"
+            "grep -c hrtimer_interrupt trace; echo nop >current_tracer\n"
+            "exec 3<>/sys/kernel/debug/mover; echo long 4 >&3; cat <&3",
+            300,
+        ).split()
+        assert (int(traced) > 0, moved) == (True, "1")
+
+
 def test_only_calls_that_cannot_sleep_are_brief():
     names = tool("nm", "--just-symbols", PROBES / "mover.ko").decode().split()
     brief = {name.removesuffix(".usual") for name in names if name.endswith(".usual")}

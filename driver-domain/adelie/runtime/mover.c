@@ -128,7 +128,8 @@ static int cpu_goes_down(unsigned int cpu)
  * share of the CPU at boot, before a process can have taken it. The share is far
  * more than a round needs, because waiting for a preempted vCPU counts against it
  * too, and an overrun delays later rounds. With a deadline short of the period, the
- * scheduler frees the share as the mover sleeps, and sets no timer to do so later.
+ * scheduler frees the share as the mover sleeps after a short round, and sets no timer
+ * to do so later.
  */
 static int __init create_mover(void)
 {

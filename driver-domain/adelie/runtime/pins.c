@@ -4,9 +4,12 @@
  *
  * A trap cannot park code that is in a brief call, or is passing between a module
  * and the kernel. It pins that code to the CPU instead. A move detaches a brief call
- * from its generation, by having it return to adelie_land(). In the other cases the
- * CPU lags until the code has faulted on the old address, or has left the module.
+ * from its generation, by having it return to adelie_land(). In the other cases, and if
+ * the call is being traced, the CPU lags. Each later trap tries again, until it finds a
+ * call to detach, or the code has faulted on the old address or has left the module.
  */
+
+#include <linux/trace_recursion.h>
 
 #include <asm/unwind.h>
 
@@ -51,7 +54,8 @@ void adelie_abandon_call(void)
 static bool in_tracer(void)
 {
 #ifdef CONFIG_TRACING
-	return current->trace_recursion;
+	/* Of the other bits, TRACE_IRQ_BIT can stay set long after a tracer has stopped. */
+	return current->trace_recursion & TRACE_CONTEXT_MASK;
 #else
 	return false;
 #endif
