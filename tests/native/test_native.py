@@ -96,7 +96,7 @@ def test_host_policy(long, name):
 def unpacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unpacked")
     (folder / "kaslr").symlink_to(LOADER)
-    options = "-I", TOOLSTACK, "-D_GNU_SOURCE", "-Wno-missing-field-initializers", "-lxxhash"
+    options = "-I", TOOLSTACK, "-D_GNU_SOURCE", "-Wno-missing-field-initializers", "-Wl,--wrap=write", "-lxxhash"
     return compile_program(folder, HERE / "unpacked.c", *TOOLSTACK.glob("xg_unpacked*.c"), options=options)
 
 

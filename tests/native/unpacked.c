@@ -2,6 +2,7 @@
 /* Unpacked copies and their cache, on real files in the working folder. */
 
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <sys/file.h>
@@ -26,6 +27,25 @@ struct kernel {
 static struct kernel kernels[8];
 static char cache[PATH_MAX], packaged[PATH_MAX], warning[2 * PATH_MAX];
 static struct unpacked_store store;
+
+/* The disk is full after this many more bytes. */
+static size_t room = SIZE_MAX;
+
+ssize_t __real_write(int fd, const void *bytes, size_t size);
+
+ssize_t __wrap_write(int fd, const void *bytes, size_t size)
+{
+    if ( !room )
+    {
+        errno = ENOSPC;
+        return -1;
+    }
+
+    size = size < room ? size : room;
+    room -= size;
+
+    return __real_write(fd, bytes, size);
+}
 
 static void note(void *context, const char *message)
 {
@@ -363,6 +383,12 @@ static void obstacles(void)
     keep(kernel);
     setrlimit(RLIMIT_FSIZE, &old);
     CHECK(warned("ulimit -f"));
+
+    /* Another program fills the disk during the write. */
+    room = below(HEADER + kernel->size + kernel->source.size);
+    keep(kernel);
+    room = SIZE_MAX;
+    CHECK(warned("No space left") && count_files(NULL) == 1);
 
     /* The last step fails, and leaves no partial file. */
     CHECK(!mkdir(entry_of(kernel), 0700));
