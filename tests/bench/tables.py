@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """What hiding the tables costs, beside the same kernel with khide.tables=off."""
 
+import functools
 import struct
 import tempfile
 from pathlib import Path
@@ -24,10 +25,9 @@ BACKTRACE_TARGET = 5
 def measure(host: Host, tables: str, initrd: Path, disk: Path) -> Figures:
     progress(f"measuring khide.tables={tables} (about 5 min)")
     args = f"{STILL} khide.tables={tables}"
-    guest = Guest(host, "bench", args=args, memory=MEMORY_MB, khide=1, kaslr="function")
-    figures = boot_and_loops(guest)
-    guest.settings |= {"ramdisk": guest.copy_of(initrd), "disk": [f"{guest.copy_of(disk)},raw,xvda,rw"]}
-    with guest:
+    hidden = functools.partial(Guest, host, "bench", args=args, memory=MEMORY_MB, khide=1, kaslr="function")
+    figures = boot_and_loops(hidden())
+    with hidden(ramdisk=initrd, disk=[disk]) as guest:
         for name in MODULES:
             figures[LOAD.format(name)] = int(guest.run(f"/guest-probe load /{name}.ko {name}")), None
         guest.run("mount /dev/xvda /mnt; insmod /probe.ko")
