@@ -6,7 +6,7 @@ from xenveil_lab.common import progress
 
 from .boot import MEMORY_MB, bench_host
 from .khide import LOOPS
-from .pairs import BOOT, STILL, Figures, boot_and_loops, report
+from .pairs import BOOT, STILL, Figures, boot_and_loops, module_load, report
 
 TARGETS = {BOOT: 1.01, **dict.fromkeys(LOOPS, 1.002)}
 
@@ -17,7 +17,7 @@ def measure(host: Host, integrity: int) -> Figures:
     figures = boot_and_loops(guest)
     with guest:
         first, fewest = map(int, guest.run("/guest-probe seccomp 20").split())
-        module = int(guest.run("/guest-probe load /dummy.ko dummy"))
+        module = module_load(guest, "dummy")
     return figures | {
         "Loading the first seccomp filter": (first, None),
         "Loading another": (fewest, None),

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """Measures a guest with KHide beside a control that differs in one setting."""
 
+import statistics
 from collections.abc import Mapping
 
 from xenveil_lab import Guest
@@ -22,6 +23,11 @@ def _loop(guest: Guest, name: str, rounds: int) -> tuple[float, int]:
     before = exits(guest)
     fewest = min(map(int, guest.run(f"for i in $(seq {RUNS}); do /guest-probe loop {name} {rounds}; done").split()))
     return fewest / rounds, exits(guest) - before
+
+
+def module_load(guest: Guest, name: str) -> float:
+    """Returns the median, since a rare round is far cheaper than all the others."""
+    return statistics.median(map(int, guest.run(f"/guest-probe load /{name}.ko {name}").split()))
 
 
 def boot_and_loops(guest: Guest) -> Figures:

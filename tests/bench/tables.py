@@ -13,7 +13,7 @@ from xenveil_lab.initrd import DISK_DRIVERS
 
 from .boot import MEMORY_MB, bench_host
 from .khide import LOOPS
-from .pairs import BOOT, STILL, Figures, boot_and_loops, report
+from .pairs import BOOT, STILL, Figures, boot_and_loops, module_load, report
 
 PROBES = BUILD / "probes"
 MODULES = ("dummy", "fuse")
@@ -29,7 +29,7 @@ def measure(host: Host, tables: str, initrd: Path, disk: Path) -> Figures:
     figures = boot_and_loops(hidden())
     with hidden(ramdisk=initrd, disk=[disk]) as guest:
         for name in MODULES:
-            figures[LOAD.format(name)] = int(guest.run(f"/guest-probe load /{name}.ko {name}")), None
+            figures[LOAD.format(name)] = module_load(guest, name), None
         guest.run("mount /dev/xvda /mnt; insmod /probe.ko")
         for probe, where in ("backtrace", "a system call"), ("ext4_backtrace", "ext4"):
             for named, how in enumerate(("", ", with names")):

@@ -412,26 +412,21 @@ static uint64_t cpu_nanoseconds(void)
 }
 
 /*
- * load FILE NAME: the least CPU time for loading and unloading a module.  The
- * TSC would also count the waits for RCU.
+ * load FILE NAME: the CPU time of each of 20 rounds of loading and unloading
+ * a module.  The TSC would also count the waits for RCU.
  */
 static void do_load(char **argv)
 {
     int fd = must(open(argv[0], O_RDONLY));
-    uint64_t best = UINT64_MAX;
 
     for ( int i = 0; i < 20; i++ )
     {
-        uint64_t start = cpu_nanoseconds(), taken;
+        uint64_t start = cpu_nanoseconds();
 
         must(syscall(SYS_finit_module, fd, "", 0));
         must(syscall(SYS_delete_module, argv[1], 0));
-        taken = cpu_nanoseconds() - start;
-        if ( taken < best )
-            best = taken;
+        printf("%lu\n", cpu_nanoseconds() - start);
     }
-
-    printf("%lu\n", best);
 }
 
 /* time-read ADDRESS: the fewest TSC ticks for 512 eight-byte kernel loads. */
