@@ -14,7 +14,7 @@ from xenveil_lab import Kernel
 pytestmark = [pytest.mark.xen, pytest.mark.long]
 
 HIDDEN_WORD = f"{int.from_bytes(NOP * 8):x}"
-PEERS = {"front": "192.0.2.2", "back": "192.0.2.1"}
+PEERS = {"front": "192.0.2.1", "back": "192.0.2.2"}
 FUNCTIONS = {
     "front": ("blkif_interrupt", "xennet_start_xmit", "ext4_lookup", "fuse_dev_read"),
     "back": ("xen_blkif_schedule", "xenvif_kthread_guest_rx"),
@@ -79,7 +79,8 @@ def test_status_shows_each_module_and_no_address(guests):
     assert layer["modules"]["xen_netback"].keys() == fields
     text = back.host.run("xenveil status back")
     assert re.search(r"xen_netback: \d+ moves", text)
-    assert not re.search("[0-9a-f]{12}", text)
+    # The kernel's release ends in as many hexadecimal digits.
+    assert not re.search("[0-9a-f]{12}", text.replace(back.run("uname -r"), ""))
 
 
 def test_audit_sees_the_moves_and_their_end(guests):
