@@ -127,16 +127,20 @@ def test_guest_that_lacks_nothing_is_built(host, settings):
     assert created.status == 0, created.output
 
 
-def test_boot_menus_requirement_counts(host):
+def boot_menu(host, kernel, args):
     """xl takes any program for a boot loader if it writes out its choice, so a script stands in for a boot menu."""
-    script = """#!/bin/sh
-        for each; do case $each in --output=*) output=${each#*=} ;; esac; done
-        cp /lab/images/debian /tmp/chosen
-        printf 'kernel /tmp/chosen\\0args xenveil.require=khide\\0' >"$output"
+    script = f"""#!/bin/sh
+        for each; do case $each in --output=*) output=${{each#*=}} ;; esac; done
+        cp /lab/{kernel} /tmp/chosen
+        printf 'kernel /tmp/chosen\\0args {args}\\0' >"$output"
     """
     host.put("menu", script.encode())
     host.run("chmod +x menu; truncate -s 1M menu.img")
-    guest = Guest(host, "menu", bootloader="/lab/menu", disk=["/lab/menu.img,raw,xvda,ro"])
+    return {"bootloader": "/lab/menu", "disk": ["/lab/menu.img,raw,xvda,ro"]}
+
+
+def test_boot_menus_requirement_counts(host):
+    guest = Guest(host, "menu", **boot_menu(host, "images/debian", "xenveil.require=khide"))
     assert_refused(guest, '"khide", but the kernel lacks it')
 
 
@@ -194,6 +198,11 @@ class TestUnpackedCopies:
         host.run("printf damage | dd of=/var/cache/entry bs=1M seek=5 conv=notrunc status=none")
         said, same, rebuilt = self.start(host)
         assert ("is damaged" in said, same, len(rebuilt), rebuilt == entries) == (True, kernel, 1, False)
+
+    def test_boot_menus_choice_shares_the_entry_of_its_kernel(self, host):
+        first = self.start(host)
+        host.run(f"ln {CACHE}/* /var/cache/entry")
+        assert self.start(host, kernel="images/text", **boot_menu(host, "vmlinuz", "quiet")) == first
 
     @pytest.mark.parametrize(("options", "cause"), [("size=1M", "No space left"), ("ro", "Read-only")])
     def test_disk_that_takes_no_entry_stops_no_start(self, host, options, cause):
