@@ -164,7 +164,11 @@ def linked_bytes(name, size=64):
 def free_pages(host):
     """How many pages Xen has free once all guests are gone, and it has finished freeing them."""
     host.destroy_guests()
-    return int(host.run("sleep 2; dom0-probe free-pages 0"))
+    host.run("sleep 2")
+    # Xen keeps a dead guest's log of events until dom0 takes it.
+    take = "from xenveil.xen.hypervisor import Hypervisor; list(iter(Hypervisor().take_event, None))"
+    host.run(f"PYTHONPATH=$(which xenveil) python3 -c '{take}'")
+    return int(host.run("dom0-probe free-pages 0"))
 
 
 def make_disk(image, folder, size="16M"):
