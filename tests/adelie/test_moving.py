@@ -124,20 +124,23 @@ def test_keys_and_gates_are_read_only(guest):
         assert (writable, mapping(guest, direct_map + frame * PAGE)[1:]) == (0, (0, 0))
 
 
-def test_call_with_interrupts_off_loses_its_address_too(guest):
+@both_ways_known
+def test_call_with_interrupts_off_loses_its_address_too(guest, moving):
     set_period(guest, 1)
     before, _ = numbers(guest, "hold", 100)
-    keep_in_use(guest, 2)
-    assert mapping(guest, before) is None
+    if moving:
+        keep_in_use(guest, 2)
+    assert (mapping(guest, before) is None) == moving
 
 
-def test_oops_in_a_brief_call_ends_only_its_task(boot):
+@pytest.mark.parametrize(("module", "places"), [("mover", 5), ("unmoved", 1)])
+def test_oops_in_a_brief_call_ends_only_its_task(boot, module, places):
     with boot() as guest:
-        guest.run("insmod /mover.ko; echo 0 >/proc/sys/kernel/panic_on_oops")
+        guest.run(f"insmod /{module}.ko; echo 0 >/proc/sys/kernel/panic_on_oops")
         assert guest.attempt("sh -c 'exec 3<>/sys/kernel/debug/mover; echo oops 8 >&3; cat <&3'").status != 0
         reliable = re.findall(r"(?m)^(?:\[.*\])? +(\w+)[\w.]*\+0x", guest.run("dmesg"))
         assert {"probe_oops", "vfs_read"} <= set(reliable)
-        assert (ask(guest, "calls"), numbers(guest, "brief", 5)) == (CALLS, [5, 0])
+        assert (ask(guest, "calls"), numbers(guest, "brief", places)) == (CALLS, [places, 0])
 
 
 def mover_switches(guest):
@@ -335,7 +338,7 @@ def test_brief_calls_outlast_a_tracer_that_hooks_their_returns(boot):
             "echo function_graph >current_tracer; echo function >instances/second/current_tracer"
         )
         move_from_the_other_cpu(guest)
-        assert (numbers(guest, "brief", 300), numbers(guest, "long", 4)) == ([300, 0], [1])
+        assert (numbers(guest, "brief", 300), numbers(guest, "long", 60_000)) == ([300, 0], [1])
         assert "_raw_spin_lock" in guest.run("head -n 20 /sys/kernel/debug/tracing/trace")
         assert_healthy(guest)
 
@@ -349,7 +352,7 @@ def test_stopped_tracer_holds_up_no_move(boot):
             "cd /sys/kernel/debug/tracing; echo hrtimer_interrupt | tee set_ftrace_filter >set_graph_function\n"
             "echo function_graph >current_tracer; n=0; while [ $n -lt 5000 ]; do n=$((n + 1)); done\n"
             "grep -c hrtimer_interrupt trace; echo nop >current_tracer\n"
-            "exec 3<>/sys/kernel/debug/mover; echo long 4 >&3; cat <&3",
+            f"exec 3<>/sys/kernel/debug/mover; echo long {60_000:x} >&3; cat <&3",
             300,
         ).split()
         assert (int(traced) > 0, moved) == (True, "1")
@@ -402,7 +405,7 @@ def test_each_mitigation_stays_in_force(boot, mitigation):
                 move_from_the_other_cpu(guest)
             assert numbers(guest, "spin", places) == numbers(guest, "brief", places) == [places, 0]
             assert numbers(guest, "stale", 100 if module == "unmoved" else 10_000) == [module == "mover"]
-        assert numbers(guest, "long", 4) == [1]
+            assert numbers(guest, "long", 200 if module == "unmoved" else 60_000) == [module == "mover"]
         assert (numbers(guest, "where")[0] >= MODULE_AREA, report(guest)["entropy_bits"] <= 18) == (near, near)
         assert_healthy(guest)
 

@@ -244,12 +244,13 @@ static void count_places(struct timer_list *timer)
 }
 
 /*
- * Repeats one brief call that reads 64 MiB, until a timer has seen the code in @wanted places
- * during that call, or for 1 min. Prints whether it has.
+ * Repeats one brief call that reads 64 MiB, until a timer has seen the code in four places during
+ * that call. Prints whether it has in time.
  */
-void probe_long(struct seq_file *out, unsigned long wanted)
+void probe_long(struct seq_file *out, unsigned long milliseconds)
 {
-	unsigned long count = SZ_64M / PAGE_SIZE, end = jiffies + 60 * HZ, seen = 0;
+	unsigned long end = jiffies + msecs_to_jiffies(milliseconds), seen = 0;
+	const unsigned long count = SZ_64M / PAGE_SIZE, wanted = 4;
 	struct page **pages = kvmalloc_array(count, sizeof(*pages), GFP_KERNEL);
 	struct timer_list timer;
 	void *zeroes;
