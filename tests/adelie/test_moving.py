@@ -361,7 +361,8 @@ def test_stopped_tracer_holds_up_no_move(boot):
 def test_only_calls_that_cannot_sleep_are_brief():
     names = tool("nm", "--just-symbols", PROBES / "mover.ko").decode().split()
     brief = {name.removesuffix(".usual") for name in names if name.endswith(".usual")}
-    assert brief >= {"__rcu_read_lock", "__rcu_read_unlock", "_raw_spin_lock", "_raw_spin_unlock", "memset", "strlen"}
+    assert brief >= {"__rcu_read_lock", "__rcu_read_unlock", "_raw_spin_lock", "_raw_spin_unlock"}
+    assert brief >= {"memchr", "memset", "strlen"}
     assert {f"{name}.exit" for name in SLEEPERS} <= set(names)
     assert not brief & SLEEPERS
 

@@ -245,7 +245,8 @@ static void count_places(struct timer_list *timer)
 
 /*
  * Repeats one brief call that reads 64 MiB, until a timer has seen the code in four places during
- * that call. Prints whether it has in time.
+ * that call. Prints whether it has in time. The call reads byte by byte, because a fast machine
+ * would otherwise finish it before the timer has run four times.
  */
 void probe_long(struct seq_file *out, unsigned long milliseconds)
 {
@@ -264,7 +265,7 @@ void probe_long(struct seq_file *out, unsigned long milliseconds)
 	while (zeroes && seen < wanted && time_before(jiffies, end)) {
 		unsigned long before = READ_ONCE(places_seen);
 
-		seen = memchr_inv(zeroes, 0, SZ_64M) ? 0 : READ_ONCE(places_seen) - before;
+		seen = memchr(zeroes, 1, SZ_64M) ? 0 : READ_ONCE(places_seen) - before;
 		cond_resched();
 	}
 
