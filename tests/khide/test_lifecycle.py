@@ -7,6 +7,7 @@ import pytest
 
 from support.hidden import SETTINGS, assert_protected
 from support.integrity import balloon
+from support.moving import moves
 from support.probing import Probed, free_pages
 from xenveil_lab import Guest
 
@@ -20,10 +21,10 @@ def migrate(guest, options=""):
 def migrate_under_load(guest, times):
     """The load writes memory, patches code, and hides and releases a module, while Xen copies."""
     guest.run(
-        "rm -f /run/stop; event=/sys/kernel/debug/tracing/events/sched/sched_process_exec/enable\n"
-        "while [ ! -e /run/stop ]; do"
+        "rm -f /run/stop /run/stopped; event=/sys/kernel/debug/tracing/events/sched/sched_process_exec/enable\n"
+        "(while [ ! -e /run/stop ]; do"
         " /guest-probe loop file 2 && echo 1 >$event && insmod /dummy.ko && sleep 0.1 &&"
-        " echo 0 >$event && rmmod dummy || echo failed >>/run/load; done >/dev/null 2>>/run/load &"
+        " echo 0 >$event && rmmod dummy || echo failed >>/run/load; done; touch /run/stopped) >/dev/null 2>>/run/load &"
     )
     for _ in range(times):
         old = guest.domid
@@ -32,7 +33,7 @@ def migrate_under_load(guest, times):
         guest.find()
         assert guest.domid != old
         assert_protected(guest)
-    assert guest.run("touch /run/stop; sleep 0.5; cat /run/load") == ""
+    assert guest.run("touch /run/stop; until [ -e /run/stopped ]; do sleep 0.1; done; cat /run/load") == ""
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +115,13 @@ def test_source_runs_on_when_the_target_refuses(host, guest):
 
 def test_live_migration_under_load(guest):
     migrate_under_load(guest, 1)
+
+    # Each load of the module has ended a rest. If the suspend had lost such a wake-up, nothing would move again.
+    guest.run("insmod /dummy.ko; sleep 0.2")
+    before = moves(guest)["dummy"]
+    guest.run("cat /sys/class/net/dummy0/statistics/tx_packets; sleep 0.2")
+    assert moves(guest)["dummy"] > before
+    guest.run("rmmod dummy")
 
 
 @pytest.mark.long
