@@ -24,8 +24,11 @@ ip link set eth0 down; ip address flush eth0; ip link set eth0 name wire
 ip link set wlan1 down; ip link set wlan1 name air
 brctl addbr lan; brctl addif lan wire; ip link set wire up; ip link set lan up
 """
+# wpa_supplicant starts by making the radio a station, which Linux refuses for a port of a bridge.
 ACCESS_POINT = """
-wpa_cli -i air terminate && sleep 2 || true
+wpa_cli -i air terminate || true
+while grep -qs 'ap[.]conf' /proc/[0-9]*/cmdline; do sleep 1; done
+brctl delif lan air || true
 printf '%s\\n' ctrl_interface=/run/wpa_supplicant network={{ 'ssid="home"' mode=2 frequency=2412 proto=RSN \
     pairwise=CCMP {} 'psk="{}"' }} >/tmp/ap.conf
 wpa_supplicant -B -i air -b lan -c /tmp/ap.conf
