@@ -70,6 +70,20 @@ static void stop(int signal)
     stopped = 1;
 }
 
+/* Makes Xen recalculate the type of the entries for @gfn. */
+static int recalculate(xendevicemodel_handle *dm, uint32_t domid, uint64_t gfn)
+{
+    /*
+     * The second call's bitmap is empty, and Linux's privcmd answers EFAULT to
+     * an empty buffer at the start of a page.  This one cannot be there.
+     */
+    _Alignas(16) unsigned long words[2];
+    unsigned long *dirty = &words[1];
+
+    return xendevicemodel_track_dirty_vram(dm, domid, gfn, 2, dirty) ||
+           xendevicemodel_track_dirty_vram(dm, domid, 0, 0, dirty);
+}
+
 /* An ioreq server for vCPU 0: prints and drops writes to @gfn until SIGTERM. */
 static void watch(xc_interface *xch, uint32_t domid, uint64_t gfn)
 {
@@ -78,7 +92,6 @@ static void watch(xc_interface *xch, uint32_t domid, uint64_t gfn)
     struct pollfd ready = { .events = POLLIN };
     void *shared = NULL;
     volatile ioreq_t *request;
-    unsigned long dirty;
     ioservid_t id;
     int port;
 
@@ -112,9 +125,9 @@ static void watch(xc_interface *xch, uint32_t domid, uint64_t gfn)
 
         printf("%lx\n", request->data);
 
-        /* These calls make Xen recalculate the type of the page's entries. */
-        CHECK(!xendevicemodel_track_dirty_vram(dm, domid, gfn, 2, &dirty));
-        CHECK(!xendevicemodel_track_dirty_vram(dm, domid, 0, 0, &dirty));
+        /* An exit here would leave the vCPU waiting for its answer for good. */
+        if ( recalculate(dm, domid, gfn) )
+            warn("track_dirty_vram");
 
         request->state = STATE_IORESP_READY;
         xenevtchn_notify(events, port);
