@@ -23,6 +23,7 @@ pytestmark = pytest.mark.qemu
 VMLINUZ, VMLINUX = BUILD / "guest/vmlinuz", BUILD / "guest/vmlinux"
 DOMID, OFFSET = 3, 0x400000
 SEEDS = bytes([1] * 32), bytes([2] * 32)
+CHOOSE = "choose one with --boot"
 KERNEL_OFFSET = (
     f"Kernel Offset: {OFFSET:#x} from 0xffffffff81000000 (relocation range: 0xffffffff80000000-0xffffffffbfffffff)"
 )
@@ -33,17 +34,21 @@ def kernel():
     return kernel_file.read(VMLINUZ).kernel
 
 
-@pytest.fixture(scope="module")
-def history(kernel, tmp_path_factory):
-    """A history of two boots. The tests' logs come from the first."""
-    folder = tmp_path_factory.mktemp("layouts")
+def write_history(folder, kernel, later, image=VMLINUZ):
+    """Writes a history of two boots. The tests' logs come from the first, and `later` is how the second differs."""
+    first = {"version": 1, "mode": "function", "virtual_offset": OFFSET, "seed": SEEDS[0].hex(), "release": "6.12-old"}
+    first |= {"virtual_slots": 490, "physical_slots": 25, "build_id": kernel.build_id, "units": 2}
     with (folder / "work.jsonl").open("w") as file:
-        for number, seed in enumerate(SEEDS):
-            layout = {"version": 1, "mode": "function", "virtual_offset": OFFSET + (number << 28), "seed": seed.hex()}
-            layout |= {"virtual_slots": 490, "physical_slots": 25, "build_id": kernel.build_id, "units": 2}
-            entry = {"version": 1, "name": "work", "domid": DOMID + 5 * number, "time": number, "kernel": str(VMLINUZ)}
+        for number, (layout, path) in enumerate([(first, VMLINUZ), (first | later, image)]):
+            entry = {"version": 1, "name": "work", "domid": DOMID + 5 * number, "time": number, "kernel": str(path)}
             print(json.dumps(entry | {"layout": layout}), file=file)
     return folder
+
+
+@pytest.fixture(scope="module")
+def history(kernel, tmp_path_factory):
+    later = {"virtual_offset": OFFSET + (1 << 28), "seed": SEEDS[1].hex()}
+    return write_history(tmp_path_factory.mktemp("layouts"), kernel, later)
 
 
 @pytest.fixture(scope="module")
@@ -64,9 +69,9 @@ def where(functions):
 
 @pytest.fixture(scope="module")
 def read(history):
-    def read(log, vmlinux=None):
+    def read(log, vmlinux=None, history=history, boot=None):
         lines = logs.decode(log if isinstance(log, bytes) else log.encode())
-        return symbolize.collect("work", lines, symbolize.Options(None, None, vmlinux, history))
+        return symbolize.collect("work", lines, symbolize.Options(boot, None, vmlinux, history))
 
     # Unpacking and shuffling the kernel would take most of each test's time, and does not depend on the log.
     with pytest.MonkeyPatch.context() as patch:
@@ -252,6 +257,50 @@ def test_clean_reboot_ends_a_boots_part(read, where):
     address = where["vfs_read"][0]
     log = f"{address + (1 << 28):x}\nreboot: Restarting system\n{address:x}\n{KERNEL_OFFSET}\n"
     assert [place["boot"] for place in read(log)["places"]] == [0, -1]
+
+
+def outcome(report):
+    """The function and boot of each place, and the advice at the end of each reason for not placing something."""
+    places = [(place["function"], place["boot"]) for place in report["places"]]
+    return places, [each["reason"].rpartition("; ")[2] for each in report["unplaced"]]
+
+
+@pytest.mark.parametrize(
+    ("later", "offset_decides"), [({"seed": SEEDS[1].hex()}, False), ({"virtual_offset": OFFSET - (2 << 20)}, True)]
+)
+def test_address_in_the_kernels_of_two_boots_is_not_guessed_at(read, kernel, where, tmp_path, later, offset_decides):
+    history, (address, size) = write_history(tmp_path, kernel, later), where["vfs_read"]
+    log, placed, undecided = f"{address:x}\n", ([("vfs_read", -1)], []), ([], [CHOOSE])
+    assert outcome(read(log, history=history)) == undecided
+    assert outcome(read(log + KERNEL_OFFSET, history=history)) == (placed if offset_decides else undecided)
+    assert outcome(read(log, history=history, boot=-1)) == placed
+    assert outcome(read(f"(XEN) d{DOMID}v0 something at {log}", history=history)) == placed
+
+    report = read(f"{log} vfs_read+0x5/{size:#x}\nffffffffc0001234\n", history=history)
+    assert outcome(report) == ([("vfs_read", 0)], [CHOOSE, symbolize.OUTSIDE])
+    assert report["unplaced"][0]["reason"].startswith("boots 0, -1 fit")
+
+
+def test_boots_that_differ_only_physically_count_as_one(read, kernel, where, tmp_path):
+    history = write_history(tmp_path, kernel, {"physical_slots": 26})
+    assert outcome(read(f"{where['vfs_read'][0]:x}", history=history)) == ([("vfs_read", 0)], [])
+
+
+def test_function_that_fits_two_builds_goes_by_the_release_in_the_oops(read, kernel, where, tmp_path):
+    other_id, rebuilt = kernel.build_id[::-1], tmp_path / "rebuilt"
+    rebuilt.write_bytes(bytes(kernel.payload).replace(bytes.fromhex(kernel.build_id), bytes.fromhex(other_id)))
+    history = write_history(tmp_path, kernel, {"build_id": other_id, "release": "6.12-new"}, rebuilt)
+    oops = f"CPU: 0 UID: 0 PID: 1 Comm: init {{}}\n vfs_read+0x5/{where['vfs_read'][1]:#x}\n".format
+    both = oops("Not tainted 6.12-old #1") + oops("Not tainted 6.12-new #1")
+    assert outcome(read(both, history=history)) == ([("vfs_read", -1), ("vfs_read", 0)], [])
+    for head, expected in {
+        "Not tainted 6.12-old #1": ([("vfs_read", -1)], []),
+        "Tainted: G        W  OE      6.12-old #1  Debian 6.12-1": ([("vfs_read", -1)], []),
+        "Not tainted 6.12-new #1": ([("vfs_read", 0)], []),
+        "Not tainted 6.12-other #1": ([], [CHOOSE]),
+        "": ([], [CHOOSE]),
+    }.items():
+        assert outcome(read(oops(head), history=history)) == expected
 
 
 def test_code_without_a_line_is_said(read, where):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import BUILD, images
-from support.probing import STOCK_TEXT, Probed
+from support.probing import STOCK_TEXT, Probed, address_of, linked_address
 from xenveil_lab import Guest
 
 pytestmark = pytest.mark.xen
@@ -31,20 +31,23 @@ def guest(host):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def boots(guest):
-    """Crashes the guest, which boots again.
+def boots(host, guest):
+    """Crashes the guest until its last two boots do not overlap, so that an address tells them apart.
 
-    Returns a log for each boot, with an address five bytes into each function.
+    Only those two stay on record. Returns a log for each, with an address five bytes into each function.
     """
-    first = log_of(guest)
-    guest.run("(sleep 0.5; echo c >/proc/sysrq-trigger) &")
-    guest.wait_for_next_boot()
-    return first, log_of(guest)
+    while True:
+        host.run("sed -i '$!d' /var/lib/xenveil/layouts/web*")
+        first, start = log_of(guest), address_of(guest, "_stext")
+        guest.run("(sleep 0.5; echo c >/proc/sysrq-trigger) &")
+        guest.wait_for_next_boot()
+        if abs(address_of(guest, "_stext") - start) > linked_address("_end") - STOCK_TEXT:
+            return first, log_of(guest)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def panic(guest, boots):
-    return re.search(r"(?s)Kernel panic.*Kernel Offset:.*?\n", guest.console())[0]
+    return re.findall(r"(?s)Kernel panic.*?Kernel Offset:.*?\n", guest.console())[-1]
 
 
 def log_of(guest):

@@ -30,6 +30,7 @@ NO_DOMAIN = "Xen names no domain there; include the head of its dump, or pass th
 OUTSIDE = "an address outside the kernel's symbols: in a module, in generated code, or of another boot"
 NO_SUCH_FUNCTION = "that boot had no such function of that size: it is generated code, cut, or of another boot"
 NAMESAKES = "several functions have that name and that size"
+SEVERAL_BOOTS = "boots {} fit equally well, and have different kernels or layouts; choose one with --boot"
 NO_LINE = "the debug information has no line for that code"
 
 
@@ -169,10 +170,13 @@ class Symbolizer:
         if not boots:
             return f"about domain {part.owner}, so {OTHER_BOOT}"
         fitting = [each for each, boot in boots.items() if part.virtual_offset in (None, boot.layout.virtual_offset)]
+        # Records may lack the release, so it decides only if some boot is known to have had it.
+        if part.release and any(boots[each].layout.release == part.release for each in fitting):
+            return [each for each in fitting if boots[each].layout.release in (None, part.release)]
         return fitting or f"{OTHER_BOOT}, by the Kernel Offset that follows"
 
-    def _choose(self, part: logs.Part, mentions: list[Mention]) -> int | str:
-        """Returns the newest of the boots that explain most of the mentions, or the reason why there is none."""
+    def _choose(self, part: logs.Part, mentions: list[Mention]) -> list[int] | str:
+        """Returns the boots that explain most of the mentions, newest first, or the reason why there is none."""
         if isinstance(candidates := self._candidates(part), str):
             return candidates
         addresses = sorted({each.address for each in mentions if not each.function})
@@ -189,11 +193,11 @@ class Symbolizer:
         # kernels run in the same range of addresses.
         if symbols and not highest[0] and part.virtual_offset is None and self._options.boot is None:
             return f"{OTHER_BOOT}, as no function there has the size that it has in this one"
-        best = [number for number, score in scores.items() if score == highest]
-        if highest[1] and len(best) > 1:
-            numbers, line = ", ".join(map(str, best)), mentions[0].line + 1
-            self._notes[f"the addresses from line {line} on fit boots {numbers}; choose one with --boot"] = None
-        return best[0]
+        return [number for number, score in scores.items() if score == highest]
+
+    def _is_in_any(self, numbers: list[int], mention: Mention) -> bool:
+        kernels = (self._kernels[number] for number in numbers)
+        return any(kernel.count_held(sorted(_addresses(kernel, mention))) for kernel in kernels)
 
     def _place(self, number: int, mention: Mention) -> None:
         kernel, boot = self._kernels[number], self._boots[number]
@@ -225,8 +229,16 @@ class Symbolizer:
         if isinstance(choice := self._choose(part, mentions), str):
             self._skip(mentions, choice)
             return
+        # A named function has the same line in every boot of a build, but an address means something else in each.
+        layouts = [self._boots[number].layout for number in choice]
+        one_build = len({each.build_id for each in layouts}) == 1
+        one_layout = one_build and len({(each.virtual_offset, each.seed) for each in layouts}) == 1
+        undecided = SEVERAL_BOOTS.format(", ".join(map(str, choice)))
         for mention in mentions:
-            self._place(choice, mention)
+            if (one_build if mention.function else one_layout) or not self._is_in_any(choice, mention):
+                self._place(choice[0], mention)
+            else:
+                self._skip([mention], undecided)
 
     def _add_source_lines(self, build: Build, found: list[Found]) -> XenveilError | None:
         start_kernel = next(iter(build.symbols.addresses("start_kernel")), None)

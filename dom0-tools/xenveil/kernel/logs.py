@@ -42,6 +42,8 @@ KERNEL_OFFSET = re.compile(
 )
 FIRST_WORDS = re.compile(r"Linux version |-- Boot |-- Reboot --")
 LAST_WORDS = re.compile(rf"{KERNEL_OFFSET.pattern}|reboot: (?:Restarting system|Power down|System halted)")
+# The head of a backtrace has the kernel's release between its taint flags and the number of its build.
+RELEASE = re.compile(r"(?:Not tainted|Tainted: [A-Z ]{1,40}) (\d[\w.+~-]{0,63}) #", re.A)
 # Only a PV kernel has this code segment. Such a kernel has no layout record, and is most often dom0's.
 PV_KERNEL = "RIP: e030:"
 MAX_MENTIONS = 100_000
@@ -78,6 +80,7 @@ class Part:
     owner: int
     mentions: list[Mention] = field(default_factory=list)
     virtual_offset: int | None = None
+    release: str | None = None
     uptime: int = 0
     is_pv: bool = False
 
@@ -165,9 +168,12 @@ def split(lines: list[str]) -> list[Part]:
         assert message
         part, stamp = current.get(owner), UPTIME.search(message.text)
         back = part and stamp and int(stamp[1]) < part.uptime - MAX_SECONDS_BACK
-        if not part or back or FIRST_WORDS.search(message.text):
+        release = RELEASE.search(message.text)
+        other_kernel = part and release and part.release not in (None, release[1])
+        if not part or back or other_kernel or FIRST_WORDS.search(message.text):
             part = current[owner] = Part(owner)
         part.uptime = int(stamp[1]) if stamp else part.uptime
+        part.release = release[1] if release else part.release
         part.is_pv |= owner == OWN_LOG and PV_KERNEL in message.text
 
         mentions = list(islice(chain(_mentions(message), _wrapped(message, following)), left + 1))
