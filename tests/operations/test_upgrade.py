@@ -69,7 +69,7 @@ def test_guests_are_brought_over_and_an_old_oops_can_still_be_read(host):
     old, new = release_of(), release_of(full_kernel())
     assert kernels(host) == {name: {"release": old, "outdated": False} for name in ("net", *GUESTS)}
     found(host, "alone").run("echo l >/proc/sysrq-trigger")
-    host.put("old.log", found(host, "alone").run("dmesg | tail -n 40").encode())
+    host.put("old.log", found(host, "alone").run("dmesg | sed -n '/sysrq: Show backtrace/,$p'").encode())
     host.run("xl sysrq net 9; xl sysrq net l; xl save stored stored.saved")
 
     host.run(f"ln -sfn {new} {NEWEST}; xl restore stored.saved")
